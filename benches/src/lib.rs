@@ -1,0 +1,1 @@
+//! Postroad's benchmarks and their bare-client baselines.

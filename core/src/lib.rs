@@ -1,0 +1,1 @@
+//! Postroad's transport trait, envelope, delivery engine and client.

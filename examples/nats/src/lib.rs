@@ -1,0 +1,1 @@
+//! A NATS JetStream transport, as the worked example of writing one.

@@ -1,0 +1,1 @@
+//! Postroad's tower layers: routing, tracing, metrics and the circuit breaker.

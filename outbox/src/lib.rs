@@ -1,0 +1,1 @@
+//! Postroad's PostgreSQL outbox and inbox.

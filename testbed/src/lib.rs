@@ -1,0 +1,1 @@
+//! Throwaway brokers and databases for Postroad's tests.

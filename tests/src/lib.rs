@@ -1,0 +1,1 @@
+//! Tests that span Postroad's crates, and the fault harness.

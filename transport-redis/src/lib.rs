@@ -1,0 +1,1 @@
+//! Postroad's Redis Streams transport.
