@@ -33,12 +33,12 @@ fn main() -> ExitCode {
     command.args(arguments);
 
     let outcome = if test_kafka {
-        let kafka = Kafka::start();
+        let kafka = Kafka::builder().long_lived().start();
         run(command.env(Kafka::SHARED_URL_VARIABLE, kafka.url()))
     } else {
         // Benchmarks run here, so Kafka and PostgreSQL do without the shortcuts that tests take.
         let starting = thread::spawn(|| (Redis::start(), Postgres::with_args(["-c", "fsync=on"])));
-        let kafka = Kafka::builder().full_speed().start();
+        let kafka = Kafka::builder().long_lived().full_speed().start();
         let Ok((redis, postgres)) = starting.join() else { return ExitCode::FAILURE };
         run(command.envs([
             ("REDIS_URL", redis.url()),

@@ -46,6 +46,11 @@ impl KafkaBuilder {
         self
     }
 
+    /// For a broker that is never restarted: a stall of the machine does not leave its partitions leaderless.
+    pub fn long_lived(self) -> Self {
+        self.property("broker.session.timeout.ms", "600000")
+    }
+
     /// Starts the broker.
     pub fn start(self) -> Kafka {
         let scratch = Scratch::new("kafka");

@@ -38,7 +38,7 @@ impl Kafka {
                     let address = url.trim_start_matches("kafka://").to_owned();
                     Kafka { direct_address: address.clone(), address, node: None }
                 }
-                Err(_) => Kafka::start(),
+                Err(_) => Kafka::builder().long_lived().start(),
             });
         &SHARED
     }
