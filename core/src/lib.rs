@@ -1,1 +1,44 @@
-//! Postroad's transport trait, envelope, delivery engine and client.
+//! The parts of Postroad that know no broker: messages, the [`Client`], the delivery [`engine`]
+//! and the [`transport`] trait.
+//!
+//! Services depend on the `postroad` crate. This one is for those who write a transport or a layer.
+
+mod client;
+mod codec;
+mod component;
+mod counters;
+pub mod engine;
+mod envelope;
+mod error;
+mod extract;
+mod handler_error;
+mod headers;
+mod message_id;
+mod pattern;
+mod settings;
+mod stack;
+mod subject;
+pub mod transport;
+
+pub use async_trait::async_trait;
+pub use bytes::Bytes;
+pub use smol_str::SmolStr;
+pub use tower::BoxError;
+
+pub use client::{
+    Call, Client, DEFAULT_TRANSPORT, Emit, Outbound, OutboundKind, Outlet, PartialEmit, Staged,
+};
+pub use codec::{FromPayload, IntoPayload, IntoReply, Json};
+pub use component::{Component, Measurement, MeasurementKind};
+pub use counters::{Counter, Counters};
+pub use engine::Inbound;
+pub use envelope::Envelope;
+pub use error::{Error, ErrorKind, Result};
+pub use extract::{Context, Extension, FromMessage, FromRef, State};
+pub use handler_error::HandlerError;
+pub use headers::Headers;
+pub use message_id::MessageId;
+pub use pattern::{Pattern, PatternSet};
+pub use settings::{Attempts, Backoff, Settings, StartFrom};
+pub use stack::{Message, Stack};
+pub use subject::{Subject, check_name, join};

@@ -1,0 +1,207 @@
+//! The builders of one event and of one call.
+
+use std::{
+    fmt,
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures::future::{self, BoxFuture};
+use smol_str::SmolStr;
+use tower::BoxError;
+
+use super::{Outbound, OutboundKind, Outlet, outlet::Arrival};
+use crate::{
+    Envelope, Error, ErrorKind, Headers, MessageId, Result, settings::after, transport::Reply,
+};
+
+#[derive(Debug)]
+pub(super) struct Draft {
+    pub outlet: Outlet,
+    pub envelope: Envelope,
+}
+
+/// The methods that events and calls share.
+macro_rules! envelope_methods {
+    () => {
+        /// Sets a header.
+        pub fn header(self, name: impl AsRef<str>, value: impl AsRef<[u8]>) -> Self {
+            self.edit(|envelope| envelope.headers.insert(name, value))
+        }
+
+        /// Adds all of `headers`, as when passing a message on.
+        pub fn headers(self, headers: &Headers) -> Self {
+            self.edit(|envelope| {
+                for (name, value) in headers.iter() {
+                    envelope.headers.append(name, value.cloned());
+                }
+            })
+        }
+
+        fn edit(mut self, change: impl FnOnce(&mut Envelope)) -> Self {
+            if let Ok(draft) = &mut self.draft {
+                change(&mut draft.envelope);
+            }
+            self
+        }
+    };
+}
+
+/// An event that is sent when awaited, and then gives its id.
+#[derive(Debug)]
+#[must_use = "an event is sent only when it is awaited"]
+pub struct Emit {
+    draft: Result<Draft>,
+}
+
+impl Emit {
+    pub(super) fn new(draft: Result<Draft>) -> Self {
+        Self { draft }
+    }
+
+    envelope_methods!();
+
+    /// Events with one key and one first segment are handled one at a time, in order.
+    pub fn key(self, key: impl fmt::Display) -> Self {
+        self.key_bytes(key.to_string())
+    }
+
+    /// Sets a key that is not text.
+    pub fn key_bytes(self, key: impl Into<Bytes>) -> Self {
+        self.edit(|envelope| envelope.key = Some(key.into()))
+    }
+
+    /// Uses this id and not a fresh one, as when passing an event on or sending it again.
+    pub fn id(self, id: MessageId) -> Self {
+        self.edit(|envelope| envelope.id = id)
+    }
+
+    /// Sends a null payload, which deletes the key from a compacted Kafka topic.
+    pub fn tombstone(self) -> Self {
+        self.edit(|envelope| envelope.payload = None)
+    }
+
+    /// Checks the event and takes it through the outbound layers, but not to the broker.
+    /// An outbox stores the result, and sends it later with [`Outlet::emit`].
+    pub async fn stage(self) -> Result<Staged> {
+        let Draft { outlet, envelope } = self.draft?;
+        let (arrival, mut arrived) = Arrival::new();
+        outlet.run(Outbound::new(OutboundKind::Staged, envelope, Some(arrival))).await?;
+        match arrived.try_recv() {
+            Ok(Some(envelope)) => Ok(Staged { transport: outlet.name().into(), envelope }),
+            _ => Err(Error::new(ErrorKind::PublishFailed, "an outbound layer dropped the event")),
+        }
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.draft.as_ref().map_or(0, |draft| draft.envelope.size())
+    }
+
+    pub(super) fn start(self, arrival: Option<Arrival>) -> Emitting {
+        match self.draft {
+            Ok(Draft { outlet, envelope }) => Emitting {
+                id: envelope.id.clone(),
+                confirmation: outlet.run(Outbound::new(OutboundKind::Event, envelope, arrival)),
+            },
+            Err(error) => Emitting {
+                id: uuid::Uuid::nil().into(),
+                confirmation: Box::pin(future::err(error)),
+            },
+        }
+    }
+}
+
+/// An event that is ready to be stored: see [`Emit::stage`].
+#[derive(Clone, Debug)]
+pub struct Staged {
+    /// The name of the transport that it is for.
+    pub transport: SmolStr,
+    /// The event.
+    pub envelope: Envelope,
+}
+
+/// The future of an [`Emit`].
+pub struct Emitting {
+    id: MessageId,
+    confirmation: BoxFuture<'static, Reply>,
+}
+
+impl IntoFuture for Emit {
+    type Output = Result<MessageId>;
+    type IntoFuture = Emitting;
+
+    fn into_future(self) -> Emitting {
+        self.start(None)
+    }
+}
+
+impl Future for Emitting {
+    type Output = Result<MessageId>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.confirmation.as_mut().poll(cx).map_ok(|_| self.id.clone())
+    }
+}
+
+type Decode<R> = fn(&Bytes) -> Result<R, BoxError>;
+
+/// A call that is made when awaited, and then gives its reply as an `R`.
+#[derive(Debug)]
+#[must_use = "a call is made only when it is awaited"]
+pub struct Call<R> {
+    draft: Result<Draft>,
+    timeout: Option<Duration>,
+    decode: Decode<R>,
+}
+
+impl<R> Call<R> {
+    pub(super) fn new(draft: Result<Draft>, decode: Decode<R>) -> Self {
+        Self { draft, timeout: None, decode }
+    }
+
+    envelope_methods!();
+
+    /// How long to wait for the reply, in place of the app's call timeout.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+}
+
+/// The future of a [`Call`].
+pub struct Calling<R> {
+    reply: BoxFuture<'static, Reply>,
+    decode: Decode<R>,
+}
+
+impl<R> IntoFuture for Call<R> {
+    type Output = Result<R>;
+    type IntoFuture = Calling<R>;
+
+    fn into_future(self) -> Calling<R> {
+        let reply = match self.draft {
+            Ok(Draft { outlet, mut envelope }) => {
+                let timeout = self.timeout.unwrap_or(outlet.identity().settings.call_timeout);
+                envelope.deadline = Some(after(timeout));
+                outlet.run(Outbound::new(OutboundKind::Request, envelope, None))
+            }
+            Err(error) => Box::pin(future::err(error)),
+        };
+        Calling { reply, decode: self.decode }
+    }
+}
+
+impl<R> Future for Calling<R> {
+    type Output = Result<R>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<R>> {
+        let reply = ready!(self.reply.as_mut().poll(cx))?;
+        Poll::Ready((self.decode)(&reply).map_err(|cause| {
+            let expected = std::any::type_name::<R>();
+            let why = format_args!("the reply does not decode as `{expected}`: {cause}");
+            Error::new(ErrorKind::InvalidPayload, why)
+        }))
+    }
+}

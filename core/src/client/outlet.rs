@@ -1,0 +1,217 @@
+//! The way out: a named transport under its outbound layers.
+
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::Poll,
+};
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::{sync::oneshot, time::timeout_at};
+use tower::BoxError;
+
+use crate::{
+    Counter, Envelope, Error, ErrorKind, Message, Result, Stack,
+    settings::after,
+    transport::{DynTransport, Identity, Reply},
+};
+
+/// A message on its way through the outbound layers.
+#[derive(Clone, Debug)]
+pub struct Outbound {
+    kind: OutboundKind,
+    envelope: Envelope,
+    arrival: Option<Arrival>,
+}
+
+/// What will happen to an [`Outbound`] message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OutboundKind {
+    /// It is emitted.
+    Event,
+    /// It is sent, and its reply is awaited.
+    Request,
+    /// It is an event for an outbox, and does not reach the broker now.
+    Staged,
+}
+
+impl Outbound {
+    pub(super) fn new(kind: OutboundKind, envelope: Envelope, arrival: Option<Arrival>) -> Self {
+        Self { kind, envelope, arrival }
+    }
+
+    /// What will happen to the message.
+    pub fn kind(&self) -> OutboundKind {
+        self.kind
+    }
+
+    /// The message.
+    pub fn envelope(&self) -> &Envelope {
+        &self.envelope
+    }
+
+    /// The message, to change.
+    pub fn envelope_mut(&mut self) -> &mut Envelope {
+        &mut self.envelope
+    }
+}
+
+impl Message for Outbound {
+    type Error = Error;
+
+    fn box_error(error: Error) -> BoxError {
+        error.into()
+    }
+
+    fn unbox_error(error: BoxError) -> Error {
+        error
+            .downcast()
+            .map_or_else(|other| Error::new(ErrorKind::PublishFailed, other), |own| *own)
+    }
+}
+
+/// Tells the sender that its message is through the layers. A staged one comes back this way.
+#[derive(Clone, Debug)]
+pub(super) struct Arrival(Arc<Mutex<Option<oneshot::Sender<Option<Envelope>>>>>);
+
+pub(super) type Arrived = oneshot::Receiver<Option<Envelope>>;
+
+impl Arrival {
+    pub fn new() -> (Self, Arrived) {
+        let (sender, arrived) = oneshot::channel();
+        (Self(Arc::new(Mutex::new(Some(sender)))), arrived)
+    }
+
+    fn announce(arrival: Option<Self>, staged: Option<Envelope>) {
+        if let Some(sender) = arrival.and_then(|arrival| arrival.0.lock().take()) {
+            let _ = sender.send(staged);
+        }
+    }
+}
+
+/// A named transport under its outbound layers. It is cheap to clone.
+#[derive(Clone)]
+pub struct Outlet(Arc<Layered>);
+
+struct Layered {
+    name: String,
+    port: Arc<Port>,
+    stack: Stack<Outbound>,
+}
+
+/// The bottom of the outbound stack.
+struct Port {
+    transport: DynTransport,
+    identity: Identity,
+    closed: AtomicBool,
+}
+
+impl Outlet {
+    /// An outlet over `transport`. `layers` wraps the service that writes to it.
+    pub fn new(
+        name: impl Into<String>,
+        transport: DynTransport,
+        identity: Identity,
+        layers: impl FnOnce(Stack<Outbound>) -> Stack<Outbound>,
+    ) -> Self {
+        let port = Arc::new(Port { transport, identity, closed: false.into() });
+        let bottom = Arc::clone(&port);
+        let stack = layers(Stack::from_fn(move |message: Outbound| {
+            let port = Arc::clone(&bottom);
+            let Outbound { kind, envelope, arrival } = message;
+            match kind {
+                OutboundKind::Event => Box::pin(async move { port.emit(envelope, arrival).await }),
+                OutboundKind::Request => Box::pin(async move { port.call(envelope).await }),
+                OutboundKind::Staged => Box::pin(async move { port.stage(envelope, arrival) }),
+            }
+        }));
+        Self(Arc::new(Layered { name: name.into(), port, stack }))
+    }
+
+    /// The name that routers and clients choose it by.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The transport.
+    pub fn transport(&self) -> &DynTransport {
+        &self.0.port.transport
+    }
+
+    /// Who the transport works for.
+    pub fn identity(&self) -> &Identity {
+        &self.0.port.identity
+    }
+
+    /// Emits an event as it is, past the layers. Events keep the order of their first polls.
+    pub async fn emit(&self, event: Envelope) -> Result<()> {
+        self.0.port.emit(event, None).await.map(drop)
+    }
+
+    /// Refuses later messages with `SHUTDOWN`, and destroys the transport.
+    pub async fn close(&self) -> Result<()> {
+        self.0.port.closed.store(true, Relaxed);
+        self.transport().destroy().await
+    }
+
+    pub(super) fn run(&self, message: Outbound) -> BoxFuture<'static, Reply> {
+        self.0.stack.run(message)
+    }
+}
+
+impl Port {
+    fn admit(&self, envelope: &Envelope) -> Result<()> {
+        if self.closed.load(Relaxed) {
+            return Err(Error::new(ErrorKind::Shutdown, "the app has stopped"));
+        }
+        envelope.check(self.identity.settings.max_message_size)
+    }
+
+    fn stage(&self, event: Envelope, arrival: Option<Arrival>) -> Reply {
+        event.check(self.identity.settings.max_message_size)?;
+        Arrival::announce(arrival, Some(event));
+        Ok(Bytes::new())
+    }
+
+    async fn emit(&self, event: Envelope, arrival: Option<Arrival>) -> Reply {
+        self.admit(&event)?;
+        let mut write = self.transport.emit(event);
+        let first_poll = futures::poll!(&mut write);
+        Arrival::announce(arrival, None);
+        let written = match first_poll {
+            Poll::Ready(written) => written,
+            Poll::Pending => write.await,
+        };
+        let counter = if written.is_ok() { Counter::Emitted } else { Counter::EmitFailures };
+        self.identity.counters.add(counter, 1);
+        written.map(|()| Bytes::new())
+    }
+
+    async fn call(&self, mut request: Envelope) -> Reply {
+        self.admit(&request)?;
+        let Identity { counters, settings, .. } = &self.identity;
+        let deadline = *request.deadline.get_or_insert_with(|| after(settings.call_timeout));
+        let subject = request.subject.clone();
+        counters.add(Counter::Calls, 1);
+        let Ok(reply) = timeout_at(deadline, self.transport.send(request)).await else {
+            counters.add(Counter::CallTimeouts, 1);
+            let why = format_args!("no reply to {subject} came in time");
+            return Err(Error::new(ErrorKind::Timeout, why));
+        };
+        counters
+            .add(if reply.is_ok() { Counter::CallsSucceeded } else { Counter::CallFailures }, 1);
+        reply
+    }
+}
+
+impl fmt::Debug for Outlet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Outlet").field(&self.name()).finish()
+    }
+}

@@ -1,0 +1,214 @@
+//! An event's way in and out: its key's turn, finding its handlers, and settling it.
+
+use std::{
+    collections::{VecDeque, hash_map::Entry},
+    hash::BuildHasher,
+    sync::Arc,
+};
+
+use tokio::time::Instant;
+
+use super::{Dispatcher, Ended, Event, EventId};
+use crate::{
+    Counter, Pattern, PatternSet,
+    engine::runner::Task,
+    transport::{Delivery, persist},
+};
+
+/// After this many deaths of its holders an event runs alone.
+const TAKEOVERS_TO_SUSPECT: u32 = 2;
+
+/// Events that no handler of this replica matches, but that a newer replica may want.
+///
+/// Only an answer to a question asked after they were read can say so. One question covers all that
+/// came while the one before it was under way, which makes skipping cheap.
+#[derive(Default)]
+pub(super) struct Strays {
+    unasked: Vec<EventId>,
+    asked: Vec<EventId>,
+    question: Option<Task>,
+}
+
+impl Strays {
+    pub const TOKEN: usize = usize::MAX;
+
+    pub fn abort(&self) {
+        self.question.as_ref().inspect(|question| question.abort());
+    }
+
+    /// Sends them through admission again, which releases them.
+    pub fn cancel(&mut self, admitted: &mut VecDeque<EventId>) {
+        self.question = None;
+        admitted.extend(self.asked.drain(..).chain(self.unasked.drain(..)));
+    }
+}
+
+impl Dispatcher {
+    pub(super) fn take_in(&mut self, batch: Vec<Delivery>) {
+        self.wiring.outlet.identity().counters.add(Counter::EventsReceived, batch.len() as u64);
+        for Delivery { envelope, receipt, progress, takeovers, defect } in batch {
+            if takeovers > 0 {
+                self.count(Counter::Takeovers);
+            }
+            let size = envelope.size();
+            let is_wanted =
+                defect.is_none() && !self.patterns.matching(&envelope.subject).is_empty();
+            let key = envelope.key.as_ref().filter(|_| is_wanted);
+            let key =
+                key.map(|key| self.key_hasher.hash_one((envelope.subject.first_segment(), key)));
+            let was_alone = progress.as_ref().is_some_and(|progress| progress.solo.is_some());
+            self.read_ahead.active.add(size);
+            let id = self.events.insert(Event {
+                envelope,
+                receipt,
+                progress,
+                size,
+                key,
+                is_suspect: was_alone || takeovers >= TAKEOVERS_TO_SUSPECT,
+                open_jobs: 0,
+                busy_jobs: 0,
+                is_waiting: false,
+                is_unfinished: false,
+            });
+            if let Some(defect) = defect {
+                let job = self.add_job(id, None);
+                self.write_dead_letter(job, format!("the message does not decode: {defect}"));
+                continue;
+            }
+            match key.map(|key| self.keys.entry(key)) {
+                Some(Entry::Occupied(mut behind)) => {
+                    behind.get_mut().push_back(id);
+                    self.set_waiting(id, true);
+                    self.release_if_given_up(id);
+                }
+                Some(Entry::Vacant(free)) => {
+                    free.insert(VecDeque::new());
+                    self.admitted.push_back(id);
+                }
+                None => self.admitted.push_back(id),
+            }
+        }
+    }
+
+    /// An event that arrives after the sweep of its lease must not wait for its key.
+    fn release_if_given_up(&mut self, id: EventId) {
+        if self.events[id].receipt.lease().is_recalled() {
+            let key = self.events[id].key.take();
+            key.and_then(|key| self.keys.get_mut(&key)?.pop_back());
+            self.admitted.push_back(id);
+        }
+    }
+
+    /// Gives an event whose turn has come a job for each handler that has yet to finish with it.
+    pub(super) fn create_jobs(&mut self, id: EventId, now: Instant) {
+        if !self.may_start(id, now) {
+            self.events[id].is_unfinished = true;
+            return self.settle(id);
+        }
+        let envelope = &self.events[id].envelope;
+        let matching = self.patterns.matching(&envelope.subject);
+        let matches = matching.len();
+        if matches == 0 {
+            return self.strays.unasked.push(id);
+        }
+        // A replay is for the handler that failed. If that one is gone, all get it.
+        let only = envelope.handler.as_ref().and_then(|name| {
+            matching
+                .iter()
+                .copied()
+                .find(|&handler| self.handlers[handler].route.route.name == *name)
+        });
+        for nth in 0..matches {
+            let event = &self.events[id];
+            let handler = self.patterns.matching(&event.envelope.subject)[nth];
+            let name = &self.handlers[handler].route.route.name;
+            let has_finished = event.progress.as_ref().is_some_and(|p| p.finished.contains(name));
+            if !has_finished && only.is_none_or(|only| only == handler) {
+                let is_suspect = event.is_suspect;
+                let job = self.add_job(id, Some(handler));
+                self.enqueue(job, is_suspect);
+            }
+        }
+        if self.events[id].open_jobs == 0 {
+            self.settle(id);
+        }
+    }
+
+    pub(super) fn ask_about_strays(&mut self) {
+        if self.strays.question.is_some() || self.strays.unasked.is_empty() {
+            return;
+        }
+        std::mem::swap(&mut self.strays.asked, &mut self.strays.unasked);
+        let transport = Arc::clone(self.wiring.outlet.transport());
+        self.strays.question = Some(self.runner.spawn(Strays::TOKEN, async move {
+            Ended::Siblings(
+                persist("read other replicas' routes", || transport.sibling_patterns()).await,
+            )
+        }));
+    }
+
+    pub(super) fn place_strays(&mut self, sibling_patterns: &[Pattern]) {
+        self.strays.question = None;
+        if self.stopping {
+            return self.strays.cancel(&mut self.admitted);
+        }
+        let mut siblings = PatternSet::new(sibling_patterns);
+        for id in std::mem::take(&mut self.strays.asked) {
+            let envelope = &self.events[id].envelope;
+            if let Some(&wanted_by) = siblings.matching(&envelope.subject).first() {
+                self.hand_over(id, sibling_patterns[wanted_by].clone());
+            } else if envelope.target.is_some() {
+                let error = format!("no running replica has a handler for {}", envelope.subject);
+                let job = self.add_job(id, None);
+                self.write_dead_letter(job, error);
+            } else {
+                self.count(Counter::EventsSkipped);
+                self.settle(id);
+            }
+        }
+    }
+
+    fn hand_over(&mut self, id: EventId, pattern: Pattern) {
+        let event = Arc::clone(&self.events[id].envelope);
+        let transport = Arc::clone(self.wiring.outlet.transport());
+        let job = self.add_job(id, None);
+        self.write(job, async move {
+            persist("hand an event over", || transport.hand_over(&pattern, (*event).clone())).await;
+            Counter::EventsHandedOver
+        });
+    }
+
+    /// Moves an event between the read-ahead and the much larger allowance for waiting.
+    pub(super) fn set_waiting(&mut self, id: EventId, is_waiting: bool) {
+        let event = &mut self.events[id];
+        if std::mem::replace(&mut event.is_waiting, is_waiting) == is_waiting {
+            return;
+        }
+        if is_waiting {
+            Arc::make_mut(&mut event.envelope).detach();
+            self.read_ahead.leave(event.size);
+            self.waiting.add(event.receipt.lease(), event.size);
+        } else {
+            self.waiting.remove(event.receipt.lease(), event.size);
+            self.read_ahead.active.add(event.size);
+        }
+    }
+
+    /// Settles or releases an event with no open job, and passes its key on.
+    pub(super) fn settle(&mut self, id: EventId) {
+        self.set_waiting(id, false);
+        let event = self.events.remove(id);
+        self.read_ahead.leave(event.size);
+        if event.is_unfinished {
+            event.receipt.release(event.progress.map(|progress| *progress));
+        } else {
+            event.receipt.done();
+        }
+        if let Some(Entry::Occupied(mut behind)) = event.key.map(|key| self.keys.entry(key)) {
+            match behind.get_mut().pop_front() {
+                Some(next) => self.admitted.push_back(next),
+                None => drop(behind.remove()),
+            }
+        }
+    }
+}

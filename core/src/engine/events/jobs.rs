@@ -1,0 +1,218 @@
+//! The life of a job: queued, running, backing off, and ending as done or as a dead letter.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::{Dispatcher, Ended, EventId, Job, JobId, Stage};
+use crate::{
+    Counter, Envelope, HandlerError, Inbound,
+    engine::runner::{Ran, Started, Task},
+    settings::after,
+    transport::{DeadLetter, Progress, persist},
+};
+
+const MAX_ERROR_LEN: usize = 4096;
+
+impl Stage {
+    fn is_busy(&self) -> bool {
+        matches!(self, Self::Queued | Self::Running(_))
+    }
+}
+
+impl Dispatcher {
+    /// A job that the caller moves to its first stage.
+    pub(super) fn add_job(&mut self, id: EventId, handler: Option<usize>) -> JobId {
+        let event = &mut self.events[id];
+        event.open_jobs += 1;
+        let failures = event.progress.as_ref().map_or(0, |progress| progress.attempts);
+        self.jobs.insert(Job { event: id, handler, failures, stage: Stage::BackingOff })
+    }
+
+    /// An event with no busy job counts as waiting.
+    fn set_stage(&mut self, id: JobId, stage: Stage) {
+        let job = &mut self.jobs[id];
+        let event = &mut self.events[job.event];
+        event.busy_jobs += u32::from(stage.is_busy());
+        event.busy_jobs -= u32::from(job.stage.is_busy());
+        job.stage = stage;
+        let (event, is_waiting) = (job.event, event.busy_jobs == 0);
+        self.set_waiting(event, is_waiting);
+    }
+
+    pub(super) fn enqueue(&mut self, job: JobId, alone: bool) {
+        self.set_stage(job, Stage::Queued);
+        match self.jobs[job].handler {
+            Some(handler) if !alone => self.pools[self.handlers[handler].pool].queue.push_back(job),
+            _ => self.suspects.push_back(job),
+        }
+    }
+
+    /// Starts queued jobs while there are slots. Returns whether it took any off a queue.
+    pub(super) fn start_jobs(&mut self, now: &mut Instant, slice_end: Instant) -> bool {
+        if !self.suspects.is_empty() {
+            return self.start_suspect(*now);
+        }
+        let mut took_any = false;
+        for pool in 0..self.pools.len() {
+            // Each pool starts at least one, so that a busy one cannot use up every slice.
+            while self.pools[pool].free > 0
+                && let Some(job) = self.pools[pool].queue.pop_front()
+            {
+                took_any = true;
+                self.start(job, now);
+                if *now >= slice_end {
+                    break;
+                }
+            }
+        }
+        took_any
+    }
+
+    fn start(&mut self, id: JobId, now: &mut Instant) {
+        let Some((handler, message)) = self.next_attempt(id, *now) else {
+            return self.end_job(id, false);
+        };
+        match self.runner.start(id, message, &mut self.handlers[handler].pace, now) {
+            Started::Ended(outcome) => self.ran(id, Ran { outcome, computed: None }),
+            Started::Running(task) => self.take_slot(id, handler, task),
+        }
+    }
+
+    /// The job's handler and the message for it, unless the job may not start.
+    pub(super) fn next_attempt(&self, id: JobId, now: Instant) -> Option<(usize, Inbound)> {
+        let job = &self.jobs[id];
+        let handler = job.handler.filter(|_| self.may_start(job.event, now))?;
+        let envelope = Arc::clone(&self.events[job.event].envelope);
+        let route = Arc::clone(&self.handlers[handler].route);
+        Some((handler, Inbound::new(envelope, route, job.failures.saturating_add(1))))
+    }
+
+    pub(super) fn take_slot(&mut self, id: JobId, handler: usize, task: Task) {
+        self.pools[self.handlers[handler].pool].free -= 1;
+        self.read_ahead.running.add(self.events[self.jobs[id].event].size);
+        self.tasks += 1;
+        self.jobs[id].stage = Stage::Running(task);
+    }
+
+    pub(super) fn task_ended(&mut self, id: JobId) {
+        self.tasks -= 1;
+        let job = &self.jobs[id];
+        if let (Stage::Running(_), Some(handler)) = (&job.stage, job.handler) {
+            self.pools[self.handlers[handler].pool].free += 1;
+            self.read_ahead.running.remove(self.events[job.event].size);
+            self.suspects.pop_front_if(|alone| *alone == id);
+        }
+    }
+
+    pub(super) fn ran(&mut self, id: JobId, Ran { outcome, computed }: Ran) {
+        let Some(handler) = self.jobs[id].handler else { return };
+        computed.inspect(|&computed| self.handlers[handler].pace.record(computed));
+        self.acquit(id, handler);
+        match outcome {
+            Ok(_) => {
+                self.count(Counter::EventsHandled);
+                self.end_job(id, true);
+            }
+            Err(error) => self.failed(id, handler, &error),
+        }
+    }
+
+    fn failed(&mut self, job_id: JobId, handler: usize, error: &HandlerError) {
+        self.count(Counter::EventFailures);
+        let route = Arc::clone(&self.handlers[handler].route);
+        let job = &mut self.jobs[job_id];
+        job.failures = job.failures.saturating_add(1);
+        let (event, attempt) = (job.event, job.failures);
+        if error.is_permanent() || !route.attempts.allow_more_than(attempt) {
+            return self.write_dead_letter(job_id, error.to_string());
+        }
+        self.note(event, |progress| progress.attempts = progress.attempts.max(attempt));
+        self.count(Counter::Retries);
+        let wait = route.backoff.wait(attempt);
+        let Envelope { id, subject, .. } = &*self.events[event].envelope;
+        let handler = route.route.name.as_str();
+        tracing::warn!(
+            %id, %subject, handler, attempt, error = error.to_string(),
+            "an event handler failed, and runs again in {wait:.1?}",
+        );
+        if self.may_start(event, Instant::now()) {
+            self.retries.insert((after(wait), job_id));
+            self.set_stage(job_id, Stage::BackingOff);
+        } else {
+            self.end_job(job_id, false);
+        }
+    }
+
+    fn note(&mut self, id: EventId, change: impl FnOnce(&mut Progress)) {
+        let event = &mut self.events[id];
+        let progress = event.progress.get_or_insert_default();
+        change(progress);
+        let (settler, tag) = event.receipt.parts();
+        settler.note(tag, (**progress).clone());
+    }
+
+    pub(super) fn write_dead_letter(&mut self, job_id: JobId, mut error: String) {
+        error.truncate(error.floor_char_boundary(MAX_ERROR_LEN));
+        let job = &self.jobs[job_id];
+        let event = &self.events[job.event];
+        let letter = DeadLetter {
+            envelope: (*event.envelope).clone(),
+            handler: job.handler.map(|handler| self.handlers[handler].route.route.name.clone()),
+            error,
+            attempts: job.failures,
+            failed_at: Envelope::now(),
+        };
+        let Envelope { id, subject, .. } = &letter.envelope;
+        tracing::error!(
+            %id, %subject, handler = letter.handler.as_deref(), attempts = letter.attempts,
+            error = letter.error, "an event becomes a dead letter",
+        );
+        let (settler, tag) = event.receipt.parts();
+        let settler = Arc::clone(settler);
+        self.write(job_id, async move {
+            persist("write a dead letter", || settler.dead_letter(tag, &letter)).await;
+            Counter::DeadLetters
+        });
+    }
+
+    /// Ends the job with a write to the broker, which says what to count.
+    pub(super) fn write(
+        &mut self,
+        id: JobId,
+        write: impl Future<Output = Counter> + Send + 'static,
+    ) {
+        let task = self.runner.spawn(id, async { Ended::Written(write.await) });
+        // The sweep that cancels every task may have come already.
+        if self.wiring.cut_off.is_cancelled() {
+            task.abort();
+        }
+        self.tasks += 1;
+        self.set_stage(id, Stage::Writing(task));
+    }
+
+    /// Ends a job that has no task, as finished or as given up.
+    pub(super) fn end_job(&mut self, id: JobId, finished: bool) {
+        let job = self.jobs.remove(id);
+        let event = &mut self.events[job.event];
+        event.open_jobs -= 1;
+        event.busy_jobs -= u32::from(job.stage.is_busy());
+        event.is_unfinished |= !finished;
+        let (open_jobs, busy_jobs) = (event.open_jobs, event.busy_jobs);
+        let may_return = open_jobs > 0 || event.is_unfinished;
+        if let Some(handler) = job.handler.filter(|_| finished && may_return) {
+            let name = self.handlers[handler].route.route.name.clone();
+            let progress = event.progress.get_or_insert_default();
+            progress.finished.push(name);
+            // Worth a write only if the event stays for a while; a release stores it anyway.
+            if progress.attempts > 0 {
+                self.note(job.event, |_| {});
+            }
+        }
+        match (open_jobs, busy_jobs) {
+            (0, _) => self.settle(job.event),
+            (_, 0) => self.set_waiting(job.event, true),
+            _ => {}
+        }
+    }
+}

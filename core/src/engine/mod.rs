@@ -1,0 +1,111 @@
+//! Delivery policy, the same for every transport: concurrency, key order, retries, dead letters,
+//! timeouts, panics and draining.
+//!
+//! One task dispatches a transport's events and one each of its request routes, so that none can
+//! hold up another. Each owns its state and needs no lock.
+
+mod events;
+mod inbound;
+mod read_ahead;
+mod requests;
+mod route;
+mod runner;
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use tokio::{sync::Mutex, task::JoinSet};
+use tokio_util::sync::CancellationToken;
+
+pub use inbound::Inbound;
+pub use route::{Route, RouteId, RouteKind, RouteSettings};
+
+use crate::{
+    Client, Result, Stack, Subject,
+    transport::{Deliveries, Feed, Subscriptions},
+};
+use route::BoundRoute;
+
+/// Lets one event at a time run alone. The engines of an app share one.
+#[derive(Clone, Debug, Default)]
+pub struct SoloTurn(Arc<Mutex<()>>);
+
+/// What an engine is started with.
+#[derive(Debug)]
+pub struct EngineParts {
+    /// The client that handlers are given.
+    pub client: Client,
+    /// The name of the client's transport to listen on. It must have been initialised.
+    pub transport: String,
+    /// The handlers to dispatch to, with distinct names.
+    pub routes: Vec<Route>,
+    /// Called once for each attempt of each handler.
+    pub stack: Stack<Inbound>,
+    /// Shared with the app's other engines.
+    pub solo_turn: SoloTurn,
+}
+
+/// Runs the handlers of one transport. Dropping it cancels them.
+#[derive(Debug)]
+pub struct Engine {
+    deliveries: Deliveries,
+    dispatchers: JoinSet<()>,
+    cut_off: CancellationToken,
+}
+
+/// What each dispatcher needs of its engine.
+#[derive(Clone)]
+struct Wiring {
+    outlet: crate::Outlet,
+    feed: Feed,
+    stack: Stack<Inbound>,
+    cut_off: CancellationToken,
+}
+
+impl Engine {
+    /// Listens for what the routes handle, and starts to dispatch.
+    pub async fn start(parts: EngineParts) -> Result<Self> {
+        let EngineParts { client, transport, routes, stack, solo_turn } = parts;
+        let outlet = client.transport(transport).outlet()?.clone();
+        let (mut event_routes, mut request_routes) = (Vec::new(), Vec::new());
+        for route in routes {
+            let bound = BoundRoute::new(route, client.clone(), &outlet.identity().settings)?;
+            match bound.route.kind {
+                RouteKind::Event => event_routes.push(bound),
+                RouteKind::Request => {
+                    request_routes.push((Subject::new(bound.route.pattern.as_str())?, bound));
+                }
+            }
+        }
+        let patterns: BTreeSet<_> = event_routes.iter().map(|b| b.route.pattern.clone()).collect();
+        let wanted = Subscriptions {
+            events: patterns.into_iter().collect(),
+            requests: request_routes.iter().map(|(subject, _)| subject.clone()).collect(),
+        };
+        let deliveries = outlet.transport().listen(wanted).await?;
+
+        let cut_off = CancellationToken::new();
+        let wiring = Wiring { outlet, feed: deliveries.0.clone(), stack, cut_off: cut_off.clone() };
+        let mut dispatchers = JoinSet::new();
+        for (subject, route) in request_routes {
+            if let Some(lane) = wiring.feed.requests(&subject) {
+                dispatchers.spawn(requests::dispatch(wiring.clone(), lane.clone(), route));
+            }
+        }
+        dispatchers.spawn(events::dispatch(wiring, event_routes, solo_turn));
+        Ok(Self { deliveries, dispatchers, cut_off })
+    }
+
+    /// Stops reading and releases what has not started. Running handlers get `limit` to finish,
+    /// and are then cancelled.
+    pub async fn drain(mut self, limit: Duration) {
+        /// A handler that blocks its thread cannot be cancelled, and must not hold up the stop.
+        const CANCELLING: Duration = Duration::from_secs(1);
+
+        self.deliveries.0.stop();
+        for wait in [limit, CANCELLING] {
+            let ended = async { while self.dispatchers.join_next().await.is_some() {} };
+            let _ = tokio::time::timeout(wait, ended).await;
+            self.cut_off.cancel();
+        }
+    }
+}

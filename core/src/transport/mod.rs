@@ -1,0 +1,154 @@
+//! The trait that a broker's adapter implements, and the helpers that adapters share.
+//!
+//! A transport moves envelopes. Concurrency, key order, retries, the decision to dead-letter,
+//! timeouts and draining are the [`engine`](crate::engine)'s.
+
+mod calls;
+mod delivery;
+mod feed;
+mod lease;
+mod operations;
+mod schemes;
+mod vitals;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use smol_str::SmolStr;
+
+pub use calls::{PendingCall, PendingCalls};
+pub use delivery::{DeadLetter, Delivery, Progress, Receipt, Settle, SoloRun};
+pub use feed::{Deliveries, Feed, Lane, Room, RoomWatch};
+pub use lease::Lease;
+pub use operations::{Backlog, Operations, ServiceStatus, StoredDeadLetter};
+pub use schemes::{from_registered_scheme, register_scheme, registered_schemes};
+pub use vitals::{TransportHealth, Vital, Vitals, persist};
+
+use crate::{Counters, Envelope, Error, ErrorKind, Pattern, Result, Settings, Subject, check_name};
+
+/// The answer to a request: its payload, or the responder's error.
+pub type Reply = Result<Bytes>;
+
+/// Moves envelopes through one broker for one replica of one service.
+///
+/// Every method ends within a time limit, and every background loop recovers by itself.
+#[async_trait]
+pub trait MicroserviceTransport: Send + Sync + 'static {
+    /// The kind of broker, such as `redis`. Traces report it as `messaging.system`.
+    fn name(&self) -> &'static str;
+
+    /// Connects. [`send`](Self::send) and [`emit`](Self::emit) work after this.
+    async fn init(&self, identity: &Identity) -> Result<()>;
+
+    /// Starts to read. When it returns, all that is sent from then on will be delivered, and
+    /// [`sibling_patterns`](Self::sibling_patterns) on other replicas includes this one's.
+    ///
+    /// With nothing wanted it starts no consumer and creates no group. With anything wanted it also
+    /// delivers the events that are addressed to this service.
+    async fn listen(&self, wanted: Subscriptions) -> Result<Deliveries>;
+
+    /// Sends a request, at most once, and waits for its reply.
+    ///
+    /// The client drops the future at the request's deadline. A subject that was never served gives
+    /// `NOT_FOUND`, and a write that is not confirmed in the publish timeout `PUBLISH_FAILED`.
+    async fn send(&self, request: Envelope) -> Reply;
+
+    /// Returns once the broker has the event, or with `PUBLISH_FAILED` after the publish timeout.
+    ///
+    /// The event takes its place in line when the future is first polled: events are stored in that
+    /// order, whichever future is polled next.
+    async fn emit(&self, event: Envelope) -> Result<()>;
+
+    /// Writes out what was settled and released, fails waiting calls with `SHUTDOWN` and closes.
+    /// It ends within a few seconds even with the broker down.
+    async fn destroy(&self) -> Result<()>;
+
+    /// Whether consuming and replies work now. It answers from memory.
+    fn health(&self) -> TransportHealth;
+
+    /// Tests whether the broker takes writes again, for the circuit breaker.
+    async fn probe(&self) -> Result<()> {
+        self.health().problem.map_or(Ok(()), |why| Err(Error::new(ErrorKind::Unavailable, why)))
+    }
+
+    /// The event patterns of this service's running replicas, including every replica whose
+    /// `listen` returned before this was called.
+    ///
+    /// The engine asks before it skips events, so that a rolling deploy loses none.
+    async fn sibling_patterns(&self) -> Result<Vec<Pattern>> {
+        Ok(Vec::new())
+    }
+
+    /// Stores `event` where only this service's replicas that listen to `pattern` read it.
+    async fn hand_over(&self, _pattern: &Pattern, _event: Envelope) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, "this transport cannot hand events over"))
+    }
+
+    /// The operations for people, if the transport has them. They work after `init`.
+    fn operations(&self) -> Option<&dyn Operations> {
+        None
+    }
+}
+
+/// A transport chosen at run time.
+pub type DynTransport = Arc<dyn MicroserviceTransport>;
+
+/// A transport, by value or already shared.
+pub trait IntoTransport {
+    /// Shares the transport.
+    fn into_transport(self) -> DynTransport;
+}
+
+impl<T: MicroserviceTransport> IntoTransport for T {
+    fn into_transport(self) -> DynTransport {
+        Arc::new(self)
+    }
+}
+
+impl IntoTransport for DynTransport {
+    fn into_transport(self) -> DynTransport {
+        self
+    }
+}
+
+/// Who a transport works for.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Identity {
+    /// The service. Its replicas share the work.
+    pub service: SmolStr,
+    /// This replica: 16 hexadecimal digits, new at each start.
+    pub replica: SmolStr,
+    /// The app's settings.
+    pub settings: Settings,
+    /// Where the transport counts trimming and lost data.
+    pub counters: Counters,
+}
+
+impl Identity {
+    /// A new replica of `service`. Fails on a bad name or setting.
+    pub fn new(service: &str, settings: Settings) -> Result<Self> {
+        check_name("service name", service)?;
+        settings.check()?;
+        let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
+        let replica = smol_str::format_smolstr!("{:016x}", high ^ low);
+        Ok(Self { service: service.into(), replica, settings, counters: Counters::default() })
+    }
+}
+
+/// What a replica has handlers for, each once.
+#[derive(Clone, Debug, Default)]
+pub struct Subscriptions {
+    /// Event patterns. A transport may deliver other events too; the engine skips them.
+    pub events: Vec<Pattern>,
+    /// Request subjects.
+    pub requests: Vec<Subject>,
+}
+
+impl Subscriptions {
+    /// Whether the replica only sends.
+    pub fn is_empty(&self) -> bool {
+        self.events.is_empty() && self.requests.is_empty()
+    }
+}

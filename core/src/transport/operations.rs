@@ -1,0 +1,77 @@
+//! What people ask of a broker: status, dead letters and watching.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+
+use super::DeadLetter;
+use crate::{Envelope, Pattern, Result, Subject};
+
+/// A transport's optional second trait. All of it stays within the app's namespace.
+#[async_trait]
+pub trait Operations: Send + Sync {
+    /// Every service that has listened and was not removed, or only the named one.
+    async fn status(&self, service: Option<&str>) -> Result<Vec<ServiceStatus>>;
+
+    /// Events that match and are emitted after this returns. It takes them from nobody, and leaves
+    /// nothing on the broker.
+    async fn tail(&self, pattern: &Pattern) -> Result<BoxStream<'static, Result<Envelope>>>;
+
+    /// The dead letters that `service` has now, oldest first, read a page at a time.
+    async fn dead_letters(
+        &self,
+        service: &str,
+    ) -> Result<BoxStream<'static, Result<StoredDeadLetter>>>;
+
+    /// Deletes dead letters by their [`position`](StoredDeadLetter::position). One that was written
+    /// again since it was listed stays.
+    async fn delete_dead_letters(&self, service: &str, positions: &[String]) -> Result<()>;
+
+    /// Forgets a service, or one of its patterns, so that its backlog can be trimmed. Dead letters
+    /// stay. The caller has checked that no replica still runs with it.
+    async fn remove_service(&self, service: &str, pattern: Option<&Pattern>) -> Result<()>;
+}
+
+/// One service as the broker knows it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ServiceStatus {
+    /// Its name.
+    pub service: String,
+    /// The ids of its running replicas.
+    pub replicas: Vec<String>,
+    /// Every event pattern that it has listened to and that was not removed.
+    pub patterns: Vec<Pattern>,
+    /// Those of them that a running replica listens to.
+    pub live_patterns: Vec<Pattern>,
+    /// The requests that its running replicas serve.
+    pub requests: Vec<Subject>,
+    /// Its unsettled events, by where they wait.
+    pub backlogs: Vec<Backlog>,
+    /// How many dead letters it has.
+    pub dead_letters: u64,
+}
+
+/// A service's unsettled events in one first segment, its inbox or a hand-over.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Backlog {
+    /// The first segment, `(inbox)`, or `(hand-over PATTERN)`.
+    pub source: String,
+    /// Events that no replica has read. A broker that cannot count them cheaply estimates.
+    pub unread: u64,
+    /// Events that a replica has read and not settled, where the broker knows.
+    pub in_hand: u64,
+    /// How long the oldest of either has waited.
+    pub age: Option<Duration>,
+    /// Whether a running replica reads it.
+    pub is_read: bool,
+}
+
+/// A dead letter and where it is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StoredDeadLetter {
+    /// The letter.
+    pub letter: DeadLetter,
+    /// Its place on the broker, in the transport's own terms.
+    pub position: String,
+}
