@@ -1,1 +1,27 @@
-//! Postroad.
+//! Events and request/reply calls between services, over Redis Streams, Kafka or memory.
+
+mod app;
+mod from_url;
+mod health;
+mod signal;
+
+pub use app::{App, AppBuilder};
+pub use from_url::transport;
+pub use health::{Health, Lifecycle, Monitor};
+pub use signal::stop_signal;
+
+pub use postroad_core::{
+    Attempts, Backoff, BoxError, Bytes, Call, Client, Component, Context, Counter, Counters, Emit,
+    Envelope, Error, ErrorKind, Extension, FromMessage, FromPayload, FromRef, HandlerError,
+    Headers, Inbound, IntoPayload, IntoReply, Json, MessageId, Outbound, OutboundKind, PartialEmit,
+    Pattern, Result, Settings, StartFrom, State, Subject, async_trait, transport,
+};
+pub use postroad_interceptors::{Endpoint, Handler, Next, Router, absolute, from_fn};
+
+#[cfg(feature = "kafka")]
+pub use postroad_kafka as kafka;
+pub use postroad_memory as memory;
+#[cfg(feature = "outbox")]
+pub use postroad_outbox as outbox;
+#[cfg(feature = "redis")]
+pub use postroad_redis as redis;

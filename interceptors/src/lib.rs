@@ -1,1 +1,11 @@
 //! Postroad's tower layers: routing, tracing, metrics and the circuit breaker.
+//!
+//! Services depend on the `postroad` crate, which re-exports these.
+
+mod from_fn;
+mod layers;
+mod router;
+
+pub use from_fn::{FromFn, Next, from_fn};
+pub use layers::{Layers, MessageLayer};
+pub use router::{Endpoint, Handler, RouteName, RouteTable, Router, absolute};

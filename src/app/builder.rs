@@ -1,0 +1,195 @@
+//! Describing an app, and checking the description.
+
+use std::{sync::Arc, time::Duration};
+
+use postroad_core::{
+    Attempts, Backoff, Client, Component, DEFAULT_TRANSPORT, Error, ErrorKind, HandlerError,
+    Inbound, Outbound, Outlet, Result, Settings, StartFrom,
+    transport::{DynTransport, Identity, IntoTransport},
+};
+use postroad_interceptors::{Layers, MessageLayer, Router};
+
+use super::{
+    App,
+    lifecycle::{Hook, Parts},
+};
+use crate::Monitor;
+
+/// Describes an [`App`]. The order of calls matters only among layers and among hooks.
+#[must_use = "an app does nothing until `start` is awaited"]
+pub struct AppBuilder {
+    service: String,
+    settings: Settings,
+    transports: Vec<(String, DynTransport)>,
+    router: Router,
+    inbound: Layers<Inbound>,
+    outbound: Layers<Outbound>,
+    components: Vec<Arc<dyn Component>>,
+    start_hooks: Vec<Hook>,
+    stop_hooks: Vec<Hook>,
+}
+
+macro_rules! setters {
+    ($($name:ident: $value:ty,)*) => {$(
+        #[doc = concat!("Sets [`Settings::", stringify!($name), "`].")]
+        pub fn $name(mut self, value: $value) -> Self {
+            self.settings.$name = value.into();
+            self
+        }
+    )*};
+}
+
+impl AppBuilder {
+    pub(super) fn new(service: String) -> Self {
+        Self {
+            service,
+            settings: Settings::default(),
+            transports: Vec::new(),
+            router: Router::new(),
+            inbound: Layers::default(),
+            outbound: Layers::default(),
+            components: Vec::new(),
+            start_hooks: Vec::new(),
+            stop_hooks: Vec::new(),
+        }
+    }
+
+    /// Adds the transport named `default`.
+    pub fn transport(self, transport: impl IntoTransport) -> Self {
+        self.named_transport(DEFAULT_TRANSPORT, transport)
+    }
+
+    /// Adds a transport that routers and clients choose by `name`.
+    pub fn named_transport(
+        mut self,
+        name: impl Into<String>,
+        transport: impl IntoTransport,
+    ) -> Self {
+        self.transports.push((name.into(), transport.into_transport()));
+        self
+    }
+
+    /// Adds handlers. An app with none only sends.
+    pub fn routes(mut self, router: Router) -> Self {
+        self.router = self.router.merge(router);
+        self
+    }
+
+    /// Adds a layer around every attempt of every handler. The first added sees a message first.
+    pub fn inbound_layer(mut self, layer: impl MessageLayer<Inbound>) -> Self {
+        self.inbound.push(layer);
+        self
+    }
+
+    /// Adds a layer around every emit and call, once for each transport.
+    pub fn outbound_layer(mut self, layer: impl MessageLayer<Outbound>) -> Self {
+        self.outbound.push(layer);
+        self
+    }
+
+    /// Adds background work that starts and stops with the app, such as an outbox's relay.
+    pub fn component(mut self, component: impl Component) -> Self {
+        self.components.push(Arc::new(component));
+        self
+    }
+
+    /// Runs `hook` when the app can send but does not yet listen. Its error fails the start.
+    pub fn on_start<F>(mut self, hook: impl FnOnce(Client) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<(), HandlerError>> + Send + 'static,
+    {
+        self.start_hooks.push(Box::new(|client| Box::pin(hook(client))));
+        self
+    }
+
+    /// Runs `hook` after the drain, while the app can still send, for at most the handler timeout.
+    pub fn on_stop<F>(mut self, hook: impl FnOnce(Client) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<(), HandlerError>> + Send + 'static,
+    {
+        self.stop_hooks.push(Box::new(|client| Box::pin(hook(client))));
+        self
+    }
+
+    /// Replaces every setting.
+    pub fn settings(mut self, settings: Settings) -> Self {
+        self.settings = settings;
+        self
+    }
+
+    setters! {
+        namespace: impl Into<String>,
+        call_timeout: Duration,
+        handler_timeout: Duration,
+        publish_timeout: Duration,
+        drain: Duration,
+        lease: Duration,
+        attempts: impl Into<Attempts>,
+        backoff: impl Into<Backoff>,
+        concurrency: usize,
+        max_message_size: usize,
+        max_waiting: usize,
+        max_waiting_bytes: usize,
+        start_from: StartFrom,
+    }
+
+    /// Checks the description, connects, runs the start hooks and begins to listen.
+    pub async fn start(self) -> Result<App> {
+        let client = self.client()?;
+        let table = self.router.resolve()?;
+        for (transport, route) in table.routes() {
+            client.transport(transport).outlet().map_err(|error| {
+                Error::new(
+                    error.kind(),
+                    format_args!("route {}: {}", route.pattern, error.message()),
+                )
+            })?;
+        }
+        let stack = self.inbound.wrap(table.stack());
+        let monitor = Monitor::new(client.clone());
+        let mut parts = Parts::new(client.clone(), monitor.clone(), self.settings.handler_timeout);
+        let started = async {
+            parts.connect().await?;
+            parts.start_components(self.components).await?;
+            parts.run_start_hooks(self.start_hooks).await?;
+            parts.listen(&table, stack, self.stop_hooks).await
+        };
+        match started.await {
+            Ok(()) => Ok(App { client, monitor, drain: self.settings.drain, parts: Some(parts) }),
+            Err(error) => {
+                // What went wrong first is what the user needs to hear.
+                let _ = parts.stop(Duration::ZERO).await;
+                Err(error)
+            }
+        }
+    }
+
+    fn client(&self) -> Result<Client> {
+        if self.service.is_empty() {
+            let fix = "the app has no service name: pass one to `App::builder`";
+            return Err(Error::new(ErrorKind::InvalidConfig, fix));
+        }
+        let identity = Identity::new(&self.service, self.settings.clone())?;
+        let mut outlets = Vec::<Outlet>::new();
+        for (name, transport) in &self.transports {
+            let same = |outlet: &&Outlet| {
+                outlet.name() == name || Arc::ptr_eq(outlet.transport(), transport)
+            };
+            if let Some(other) = outlets.iter().find(same) {
+                let other = other.name();
+                return Err(Error::new(
+                    ErrorKind::InvalidConfig,
+                    format_args!(
+                        "transport {other:?} was added twice: give each its own instance, and its \
+                         own name with `named_transport`"
+                    ),
+                ));
+            }
+            let mut identity = identity.clone();
+            identity.counters = Default::default();
+            let layers = |bottom| self.outbound.wrap(bottom);
+            outlets.push(Outlet::new(name, Arc::clone(transport), identity, layers));
+        }
+        Ok(Client::new(outlets))
+    }
+}
