@@ -31,6 +31,10 @@ pub trait Operations: Send + Sync {
     /// Forgets a service, or one of its patterns, so that its backlog can be trimmed. Dead letters
     /// stay. The caller has checked that no replica still runs with it.
     async fn remove_service(&self, service: &str, pattern: Option<&Pattern>) -> Result<()>;
+
+    /// Deletes all that the broker holds in this namespace, dead letters too. It is meant for
+    /// scratch namespaces, once their apps have stopped.
+    async fn remove_namespace(&self) -> Result<()>;
 }
 
 /// One service as the broker knows it.
