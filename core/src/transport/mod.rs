@@ -6,6 +6,7 @@
 mod calls;
 mod delivery;
 mod feed;
+mod header_format;
 mod lease;
 mod operations;
 mod schemes;
@@ -20,6 +21,7 @@ use smol_str::SmolStr;
 pub use calls::{PendingCall, PendingCalls};
 pub use delivery::{DeadLetter, Delivery, Progress, Receipt, Settle, SoloRun};
 pub use feed::{Deliveries, Feed, Lane, Room, RoomWatch};
+pub use header_format::{Decoded, HeaderFormat, RawHeader};
 pub use lease::Lease;
 pub use operations::{Backlog, Operations, ServiceStatus, StoredDeadLetter};
 pub use schemes::{from_registered_scheme, register_scheme, registered_schemes};
