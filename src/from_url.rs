@@ -28,7 +28,7 @@ pub fn transport(url: &str) -> Result<DynTransport> {
         return registered;
     }
     match scheme.as_str() {
-        // MEMORY
+        "memory" => Ok(std::sync::Arc::new(postroad_memory::MemoryTransport::from_url(url)?)),
 
         // REDIS
 

@@ -1,0 +1,201 @@
+//! Messages that wait for, or are held by, one group of readers.
+
+use std::{
+    collections::{VecDeque, hash_map::Entry},
+    hash::BuildHasher,
+    sync::Arc,
+    time::Duration,
+};
+
+use foldhash::{HashMap, quality::FixedState};
+use postroad_core::{
+    Envelope,
+    transport::{Delivery, Lane, Progress, Receipt},
+};
+use tokio::time::Instant;
+
+use crate::link::{Hold, Link};
+
+/// Keeps the broker's lock short.
+const MAX_BATCH: usize = 256;
+/// Expired requests are left for a responder to count, until this many requests wait.
+const MAX_IDLE_REQUESTS: usize = 10_000;
+
+pub(crate) type QueueId = usize;
+
+pub(crate) struct Message {
+    envelope: Arc<Envelope>,
+    stored: Instant,
+    /// Who waits for the reply, if it is a request.
+    caller: Option<Arc<Link>>,
+    pub progress: Option<Box<Progress>>,
+    pub takeovers: u32,
+}
+
+impl Message {
+    pub fn new(envelope: Arc<Envelope>, stored: Instant, caller: Option<Arc<Link>>) -> Self {
+        Self { envelope, stored, caller, progress: None, takeovers: 0 }
+    }
+
+    pub fn answer(&self, reply: postroad_core::transport::Reply) {
+        if let Some(caller) = &self.caller {
+            caller.calls.complete(&self.envelope.id, reply);
+        }
+    }
+
+    /// Two keys with one hash merely take turns.
+    fn key(&self) -> Option<u64> {
+        let key = self.envelope.key.as_ref().filter(|_| self.caller.is_none())?;
+        Some(FixedState::default().hash_one((self.envelope.subject.first_segment(), key)))
+    }
+}
+
+/// One replica's way of reading a queue.
+pub(crate) struct Reader {
+    pub lane: Lane,
+    pub hold: Arc<Hold>,
+}
+
+/// Only the oldest event of a key is ever ready or held, which keeps keys in order across replicas
+/// and lets any replica take the next.
+#[derive(Default)]
+pub(crate) struct Queue {
+    /// Given back by a reader, and read first.
+    returned: VecDeque<Message>,
+    ready: VecDeque<Message>,
+    behind_key: HashMap<u64, VecDeque<Message>>,
+    /// By tag, each with the id of its holder's link.
+    held: HashMap<u64, (u64, Message)>,
+    /// The next to be served first.
+    pub readers: VecDeque<Reader>,
+}
+
+impl Queue {
+    pub fn push(&mut self, message: Message) {
+        match message.key().map(|key| self.behind_key.entry(key)) {
+            Some(Entry::Occupied(mut behind)) => return behind.get_mut().push_back(message),
+            Some(Entry::Vacant(free)) => drop(free.insert(VecDeque::new())),
+            None => {}
+        }
+        self.announce();
+        self.ready.push_back(message);
+    }
+
+    /// Adds a request for the caller to [`deal`](Self::deal), which saves waking a reader.
+    pub fn push_request(&mut self, request: Message) {
+        let has_expired = |old: &mut Message| old.envelope.time_left() == Some(Duration::ZERO);
+        while self.ready.len() >= MAX_IDLE_REQUESTS
+            && self.ready.pop_front_if(has_expired).is_some()
+        {}
+        self.ready.push_back(request);
+    }
+
+    /// Call this before adding. While messages are left over, it is room that readers wait for.
+    fn announce(&self) {
+        if self.readable() == 0 {
+            self.readers.iter().for_each(|reader| reader.hold.link.wake.notify_one());
+        }
+    }
+
+    fn readable(&self) -> usize {
+        self.returned.len() + self.ready.len()
+    }
+
+    /// Gives each reader that has room a batch of at most its share. Returns whether any had.
+    pub fn deal(&mut self, next_tag: &mut u64) -> bool {
+        let share = self.readable().div_ceil(self.readers.len().max(1)).min(MAX_BATCH);
+        let mut last_served = None;
+        for (position, Reader { lane, hold }) in self.readers.iter().enumerate() {
+            let wanted = share.min(self.returned.len() + self.ready.len());
+            if wanted == 0 {
+                break;
+            }
+            let Some(room) = lane.room().filter(|_| !hold.lease.is_paused()) else { continue };
+            let (wanted, mut bytes) = (wanted.min(room.messages), 0);
+            let mut batch = Vec::with_capacity(wanted);
+            while batch.len() < wanted
+                && bytes < room.bytes
+                && let Some(message) = self.returned.pop_front().or_else(|| self.ready.pop_front())
+            {
+                *next_tag += 1;
+                bytes += message.envelope.size();
+                let receipt = Receipt::new(hold.clone(), *next_tag);
+                let mut delivery = Delivery::new(Arc::clone(&message.envelope), receipt);
+                delivery.progress.clone_from(&message.progress);
+                delivery.takeovers = message.takeovers;
+                batch.push(delivery);
+                self.held.insert(*next_tag, (hold.link.id, message));
+            }
+            lane.push(batch);
+            last_served = Some(position);
+        }
+        last_served.inspect(|position| self.readers.rotate_left(position + 1)).is_some()
+    }
+
+    pub fn held(&mut self, tag: u64) -> Option<&mut Message> {
+        self.held.get_mut(&tag).map(|(_, message)| message)
+    }
+
+    /// Takes a held message out for good, and passes its key on.
+    pub fn finish(&mut self, tag: u64) -> Option<Message> {
+        let (_, message) = self.held.remove(&tag)?;
+        if let Some(Entry::Occupied(mut behind)) = message.key().map(|k| self.behind_key.entry(k)) {
+            if let Some(next) = behind.get_mut().pop_front() {
+                self.announce();
+                self.ready.push_back(next);
+            } else {
+                behind.remove();
+            }
+        }
+        Some(message)
+    }
+
+    pub fn give_back(&mut self, tag: u64, holder_died: bool) {
+        if let Some((_, mut message)) = self.held.remove(&tag) {
+            message.takeovers += u32::from(holder_died);
+            self.announce();
+            self.returned.push_back(message);
+        }
+    }
+
+    /// Stops delivering to `link`, and cancels the work that it holds.
+    pub fn remove_reader(&mut self, link: &Link) {
+        self.readers.retain(|Reader { hold, .. }| {
+            let is_leaving = hold.link.id == link.id;
+            if is_leaving {
+                hold.lease.revoke();
+            }
+            !is_leaving
+        });
+    }
+
+    pub fn give_back_all(&mut self, link: &Link) {
+        let held = self.held.iter().filter(|(_, (holder, _))| *holder == link.id);
+        let mut tags: Vec<_> = held.map(|(&tag, _)| tag).collect();
+        tags.sort_unstable();
+        tags.into_iter().for_each(|tag| self.give_back(tag, link.has_crashed()));
+    }
+
+    pub fn clear(&mut self) {
+        *self = Self { readers: std::mem::take(&mut self.readers), ..Self::default() };
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.held.is_empty() && (self.readable() == 0 || self.readers.is_empty())
+    }
+
+    pub fn unread(&self) -> usize {
+        self.readable() + self.behind_key.values().map(VecDeque::len).sum::<usize>()
+    }
+
+    pub fn in_hand(&self) -> usize {
+        self.held.len()
+    }
+
+    /// How long the oldest unsettled message has waited.
+    pub fn age(&self) -> Option<Duration> {
+        let held = self.held.values().map(|(_, message)| message);
+        let messages = held.chain(&self.returned).chain(&self.ready);
+        messages.map(|message| message.stored).min().map(|stored| stored.elapsed())
+    }
+}
