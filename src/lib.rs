@@ -16,7 +16,12 @@ pub use postroad_core::{
     Headers, Inbound, IntoPayload, IntoReply, Json, MessageId, Outbound, OutboundKind, PartialEmit,
     Pattern, Result, Settings, StartFrom, State, Subject, async_trait, transport,
 };
-pub use postroad_interceptors::{Endpoint, Handler, Next, Router, absolute, from_fn};
+pub use postroad_core::{Event, Request, Schema, subject};
+#[cfg(feature = "asyncapi")]
+pub use postroad_interceptors::AsyncApi;
+pub use postroad_interceptors::{
+    Endpoint, Handler, Next, Router, Routes, absolute, batch, from_fn,
+};
 
 #[cfg(feature = "kafka")]
 pub use postroad_kafka as kafka;

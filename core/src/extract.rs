@@ -15,7 +15,9 @@ use crate::{
 /// A handler's argument, made from the message and the router's state `S`.
 #[diagnostic::on_unimplemented(
     message = "a handler cannot take `{Self}` as an argument",
-    note = "take the payload as `Json<T>` or `Bytes`, and the router's state as `State<T>`"
+    label = "takes `{Self}`",
+    note = "take the payload as `Json<T>` (where `T` derives `Deserialize`) or as `Bytes`",
+    note = "take the router's state as `State<T>`, and give it with `.with_state(…)`"
 )]
 pub trait FromMessage<S>: Sized {
     /// Makes the argument. An error counts as the handler's own.
@@ -32,17 +34,35 @@ impl<S: Sync, T: FromPayload> FromMessage<S> for T {
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl<S: Sync> FromMessage<S> for Client {
     async fn from_message(message: &Inbound, _: &S) -> Result<Self, HandlerError> {
         Ok(message.client().clone())
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl<S: Sync> FromMessage<S> for Headers {
     async fn from_message(message: &Inbound, _: &S) -> Result<Self, HandlerError> {
         Ok(message.envelope().headers.clone())
     }
 }
+
+/// Tuples are for batches, in which each event is one item.
+macro_rules! tuple_extractor {
+    ($($part:ident)*) => {
+        #[diagnostic::do_not_recommend]
+        impl<S: Sync, $($part: FromMessage<S> + Send),*> FromMessage<S> for ($($part,)*) {
+            async fn from_message(message: &Inbound, state: &S) -> Result<Self, HandlerError> {
+                Ok(($($part::from_message(message, state).await?,)*))
+            }
+        }
+    };
+}
+
+tuple_extractor!(A B);
+tuple_extractor!(A B C);
+tuple_extractor!(A B C D);
 
 /// A clone of the router's state, or of a part of it: see [`FromRef`].
 #[derive(Clone, Copy, Debug)]
@@ -60,6 +80,7 @@ impl<S: Clone> FromRef<S> for S {
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl<S: Sync, T: FromRef<S>> FromMessage<S> for State<T> {
     async fn from_message(_: &Inbound, state: &S) -> Result<Self, HandlerError> {
         Ok(Self(T::from_ref(state)))
@@ -78,6 +99,7 @@ impl<T> Deref for State<T> {
 #[derive(Clone, Copy, Debug)]
 pub struct Extension<T>(pub T);
 
+#[diagnostic::do_not_recommend]
 impl<S: Sync, T: Clone + 'static> FromMessage<S> for Extension<T> {
     async fn from_message(message: &Inbound, _: &S) -> Result<Self, HandlerError> {
         let missing = || format!("no layer attached a `{}`", std::any::type_name::<T>());
@@ -89,6 +111,7 @@ impl<S: Sync, T: Clone + 'static> FromMessage<S> for Extension<T> {
 #[derive(Clone, Debug)]
 pub struct Context(Inbound);
 
+#[diagnostic::do_not_recommend]
 impl<S: Sync> FromMessage<S> for Context {
     async fn from_message(message: &Inbound, _: &S) -> Result<Self, HandlerError> {
         Ok(Self(message.clone()))

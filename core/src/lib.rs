@@ -6,6 +6,7 @@
 mod client;
 mod codec;
 mod component;
+mod contract;
 mod counters;
 pub mod engine;
 mod envelope;
@@ -30,6 +31,7 @@ pub use client::{
 };
 pub use codec::{FromPayload, IntoPayload, IntoReply, Json};
 pub use component::{Component, Measurement, MeasurementKind};
+pub use contract::{Event, Request, Schema};
 pub use counters::{Counter, Counters};
 pub use engine::Inbound;
 pub use envelope::Envelope;

@@ -92,7 +92,7 @@ pub(crate) fn check_handling(attempts: Attempts, timeout: Duration, at_once: usi
     require((1..=1_000_000).contains(&at_once), "concurrency must be 1 to 1,000,000")
 }
 
-fn require(holds: bool, rule: &str) -> Result<()> {
+pub(crate) fn require(holds: bool, rule: &str) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::new(ErrorKind::InvalidConfig, rule)) }
 }
 

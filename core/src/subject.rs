@@ -16,16 +16,27 @@ impl Subject {
 
     /// Checks `text`: no empty segment, white space, control character or `*`.
     pub fn new(text: &str) -> Result<Self> {
-        check_segments("subject", text)?;
-        if text.contains('*') {
-            return Err(misnamed("subject", text, "only an event pattern may hold `*`"));
+        match Self::fault(text) {
+            Some(fault) => Err(misnamed("subject", text, fault)),
+            None => Ok(Self(text.into())),
         }
-        Ok(Self(text.into()))
+    }
+
+    /// Why `text` is no subject. For [`subject!`](crate::subject) alone.
+    #[doc(hidden)]
+    pub const fn fault(text: &str) -> Option<&'static str> {
+        fault(text, false)
+    }
+
+    /// For [`subject!`](crate::subject) alone, which has checked `text`.
+    #[doc(hidden)]
+    pub const fn unchecked(text: &'static str) -> Self {
+        Self(SmolStr::new_static(text))
     }
 
     /// The subject of a message too broken to have one.
     pub(crate) fn undecodable() -> Self {
-        Self(SmolStr::new_static("postroad.undecodable"))
+        Self::unchecked("postroad.undecodable")
     }
 
     /// The subject as text.
@@ -69,19 +80,32 @@ pub(crate) fn first_segment(text: &str) -> &str {
 
 /// The rules that subjects and patterns share.
 pub(crate) fn check_segments(what: &str, text: &str) -> Result<()> {
-    let bytes = text.as_bytes();
-    let fault = if text.is_empty() {
-        "it is empty"
-    } else if text.len() > Subject::MAX_LEN {
-        "it is longer than 200 bytes"
-    } else if text.starts_with('.') || text.ends_with('.') || bytes.windows(2).any(|w| w == b"..") {
-        "it has an empty segment"
-    } else if text.chars().any(|c| c.is_whitespace() || c.is_control()) {
-        "it holds white space or a control character"
-    } else {
-        return Ok(());
-    };
-    Err(misnamed(what, text, fault))
+    fault(text, true).map_or(Ok(()), |fault| Err(misnamed(what, text, fault)))
+}
+
+/// Works on bytes, since a constant cannot iterate over characters.
+const fn fault(text: &str, allow_wildcards: bool) -> Option<&'static str> {
+    let mut bytes = text.as_bytes();
+    match bytes {
+        [] => return Some("it is empty"),
+        _ if bytes.len() > Subject::MAX_LEN => return Some("it is longer than 200 bytes"),
+        [b'.', ..] | [.., b'.'] => return Some("it has an empty segment"),
+        _ => {}
+    }
+    while let [_, rest @ ..] = bytes {
+        match bytes {
+            [b'.', b'.', ..] => return Some("it has an empty segment"),
+            [b'*', ..] if !allow_wildcards => return Some("only an event pattern may hold `*`"),
+            [..=b' ' | 0x7F, ..]
+            | [0xC2, ..=0xA0, ..]
+            | [0xE1, 0x9A, 0x80, ..]
+            | [0xE2, 0x80, ..=0x8A | 0xA8 | 0xA9 | 0xAF, ..]
+            | [0xE2, 0x81, 0x9F, ..]
+            | [0xE3, 0x80, 0x80, ..] => return Some("it holds white space or a control character"),
+            _ => bytes = rest,
+        }
+    }
+    None
 }
 
 pub(crate) fn misnamed(what: &str, text: &str, fault: &str) -> Error {

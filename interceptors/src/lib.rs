@@ -8,4 +8,6 @@ mod router;
 
 pub use from_fn::{FromFn, Next, from_fn};
 pub use layers::{Layers, MessageLayer};
-pub use router::{Endpoint, Handler, RouteName, RouteTable, Router, absolute};
+#[cfg(feature = "asyncapi")]
+pub use router::AsyncApi;
+pub use router::{Endpoint, Handler, RouteName, RouteTable, Router, Routes, absolute, batch};

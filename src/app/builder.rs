@@ -7,7 +7,7 @@ use postroad_core::{
     Inbound, Outbound, Outlet, Result, Settings, StartFrom,
     transport::{DynTransport, Identity, IntoTransport},
 };
-use postroad_interceptors::{Layers, MessageLayer, Router};
+use postroad_interceptors::{Layers, MessageLayer, Router, Routes};
 
 use super::{
     App,
@@ -70,9 +70,15 @@ impl AppBuilder {
     }
 
     /// Adds handlers. An app with none only sends.
-    pub fn routes(mut self, router: Router) -> Self {
-        self.router = self.router.merge(router);
+    pub fn routes(mut self, router: impl Routes) -> Self {
+        self.router = self.router.merge(router.into());
         self
+    }
+
+    /// Describes the routes added so far in AsyncAPI 3. `version` is the service's own.
+    #[cfg(feature = "asyncapi")]
+    pub fn asyncapi(&self, version: impl Into<String>) -> crate::AsyncApi {
+        crate::AsyncApi::new(&self.service, version).routes(&self.router)
     }
 
     /// Adds a layer around every attempt of every handler. The first added sees a message first.

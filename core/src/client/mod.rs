@@ -1,5 +1,6 @@
 //! Emitting events and making calls.
 
+mod contract;
 mod message;
 mod ordered;
 mod outlet;

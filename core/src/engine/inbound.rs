@@ -57,7 +57,8 @@ impl Inbound {
     }
 
     pub(super) fn timeout(&self) -> std::time::Duration {
-        self.route.timeout
+        let timeout = self.route.timeout;
+        self.route().settings.batch.map_or(timeout, |batch| batch.longest_run(timeout))
     }
 }
 

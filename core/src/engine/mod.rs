@@ -4,6 +4,7 @@
 //! One task dispatches a transport's events and one each of its request routes, so that none can
 //! hold up another. Each owns its state and needs no lock.
 
+mod batch;
 mod events;
 mod inbound;
 mod read_ahead;
@@ -16,6 +17,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use tokio::{sync::Mutex, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
+pub use batch::{BatchLimits, BatchOutcome, batched};
 pub use inbound::Inbound;
 pub use route::{Route, RouteId, RouteKind, RouteSettings};
 

@@ -9,7 +9,9 @@ use std::{
 };
 
 use smol_str::SmolStr;
+use tokio_util::sync::CancellationToken;
 
+use super::BatchLimits;
 use crate::{
     Attempts, Backoff, Client, Error, Pattern, Result, Settings, settings::check_handling,
 };
@@ -62,6 +64,8 @@ pub struct RouteSettings {
     pub timeout: Option<Duration>,
     /// Handler slots of the route's own, apart from those that other events share.
     pub concurrency: Option<usize>,
+    /// Set if the handler is [`batched`](super::batched).
+    pub batch: Option<BatchLimits>,
 }
 
 /// A route with every setting decided.
@@ -73,6 +77,8 @@ pub(super) struct BoundRoute {
     pub backoff: Backoff,
     pub timeout: Duration,
     pub concurrency: usize,
+    /// Cancelled when the dispatcher of events begins to drain.
+    pub stopping: CancellationToken,
 }
 
 impl BoundRoute {
@@ -82,9 +88,11 @@ impl BoundRoute {
         let backoff = own.backoff.unwrap_or(app.backoff);
         let timeout = own.timeout.unwrap_or(app.handler_timeout);
         let concurrency = own.concurrency.unwrap_or(app.concurrency);
-        check_handling(attempts, timeout, concurrency).map_err(|error| {
+        let batch_fits = own.batch.map_or(Ok(()), |batch| batch.check(route.kind));
+        batch_fits.and(check_handling(attempts, timeout, concurrency)).map_err(|error| {
             Error::new(error.kind(), format_args!("route {}: {}", route.pattern, error.message()))
         })?;
-        Ok(Arc::new(Self { route, client, attempts, backoff, timeout, concurrency }))
+        let stopping = CancellationToken::new();
+        Ok(Arc::new(Self { route, client, attempts, backoff, timeout, concurrency, stopping }))
     }
 }

@@ -157,7 +157,10 @@ fn poll_first(
     .unwrap_or_else(|panic| (Box::pin(std::future::pending()), Poll::Ready(Err(panicked(&*panic)))))
 }
 
-async fn finish(handler: Handler, timeout: Duration) -> Outcome {
+pub(super) async fn finish<T>(
+    handler: impl Future<Output = Result<T, HandlerError>>,
+    timeout: Duration,
+) -> Result<T, HandlerError> {
     match tokio::time::timeout(timeout, AssertUnwindSafe(handler).catch_unwind()).await {
         Ok(Ok(outcome)) => outcome,
         Ok(Err(panic)) => Err(panicked(&*panic)),

@@ -1,10 +1,18 @@
 //! Handlers under their patterns.
 
+#[cfg(feature = "asyncapi")]
+mod asyncapi;
+mod batch;
+mod contract;
 mod handler;
+mod signature;
 mod table;
 
 use postroad_core::{Inbound, Result, SmolStr, engine::RouteKind, join};
 
+#[cfg(feature = "asyncapi")]
+pub use asyncapi::AsyncApi;
+pub use batch::batch;
 pub use handler::{Endpoint, Handler};
 pub use table::RouteTable;
 
@@ -156,6 +164,17 @@ impl<S: Clone + Send + Sync + 'static> Router<S> {
         entries
     }
 }
+
+/// A router whose handlers need no more state.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a router that has its state",
+    label = "its handlers take a `State` that nothing has given them",
+    note = "end the router with `.with_state(…)`"
+)]
+pub trait Routes: Into<Router> {}
+
+#[diagnostic::do_not_recommend]
+impl Routes for Router {}
 
 impl Router {
     /// Checks every name and builds each handler's stack. The result is a tower layer.

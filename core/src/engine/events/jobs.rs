@@ -7,7 +7,10 @@ use tokio::time::Instant;
 use super::{Dispatcher, Ended, EventId, Job, JobId, Stage};
 use crate::{
     Counter, Envelope, HandlerError, Inbound,
-    engine::runner::{Ran, Started, Task},
+    engine::{
+        batch::Ticket,
+        runner::{Ran, Started, Task},
+    },
     settings::after,
     transport::{DeadLetter, Progress, persist},
 };
@@ -83,9 +86,15 @@ impl Dispatcher {
     pub(super) fn next_attempt(&self, id: JobId, now: Instant) -> Option<(usize, Inbound)> {
         let job = &self.jobs[id];
         let handler = job.handler.filter(|_| self.may_start(job.event, now))?;
-        let envelope = Arc::clone(&self.events[job.event].envelope);
+        let event = &self.events[job.event];
         let route = Arc::clone(&self.handlers[handler].route);
-        Some((handler, Inbound::new(envelope, route, job.failures.saturating_add(1))))
+        let ticket = Ticket::new(&route, event.receipt.lease(), event.has_queued, event.is_suspect);
+        let mut message =
+            Inbound::new(Arc::clone(&event.envelope), route, job.failures.saturating_add(1));
+        if let Some(ticket) = ticket {
+            message.insert_extension(ticket);
+        }
+        Some((handler, message))
     }
 
     pub(super) fn take_slot(&mut self, id: JobId, handler: usize, task: Task) {

@@ -42,6 +42,8 @@ struct Event {
     key: Option<u64>,
     /// Replicas keep dying while they hold it.
     is_suspect: bool,
+    /// It came while its key was taken.
+    has_queued: bool,
     /// Jobs that have not ended.
     open_jobs: u32,
     /// Those of them that are queued or running.
@@ -323,6 +325,7 @@ impl Dispatcher {
         self.retries.retain(|&(_, job)| jobs.contains(job));
         if self.stopping {
             self.strays.abort();
+            self.handlers.iter().for_each(|handler| handler.route.stopping.cancel());
         }
     }
 }

@@ -1,0 +1,121 @@
+//! Gathering events into a batch, and cancelling the batch when one of them is cancelled.
+
+use std::{future::poll_fn, sync::Arc, task::Poll, time::Duration};
+
+use bytes::Bytes;
+use futures::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, oneshot},
+    time::{sleep, sleep_until},
+};
+
+use super::{
+    BatchHandler, Ticket,
+    split::{Member, Verdict, settle},
+};
+use crate::{Inbound, engine::runner::Outcome, settings::after};
+
+/// How long a batch with a late event still waits: enough for the other keys that one batch freed.
+const BRIEF_WAIT: Duration = Duration::from_millis(1);
+
+pub(super) struct Gatherer {
+    handler: BatchHandler,
+    open: Mutex<Option<Arc<Batch>>>,
+}
+
+#[derive(Default)]
+struct Batch {
+    members: Mutex<Vec<Member>>,
+    full: Notify,
+    hurried: Notify,
+    /// The handler's work. It is here and not in the task, so that any member can drop it at once.
+    work: Mutex<Option<BoxFuture<'static, ()>>>,
+    cancelled: Notify,
+}
+
+/// An event's place in a batch.
+struct Seat {
+    batch: Arc<Batch>,
+    verdict: oneshot::Receiver<Verdict>,
+}
+
+impl Gatherer {
+    pub fn new(handler: BatchHandler) -> Arc<Self> {
+        Arc::new(Self { handler, open: Mutex::default() })
+    }
+
+    /// One event's run.
+    pub async fn handle(self: Arc<Self>, message: Inbound) -> Outcome {
+        let ticket = message.extension::<Ticket>().ok_or("the route has no batch limits")?;
+        let mut ticket = ticket.clone();
+        loop {
+            let mut seat = self.seat(&message, &ticket);
+            match (&mut seat.verdict).await {
+                Ok(Verdict::Ran(result)) => return result.map(|()| Bytes::new()),
+                // The dispatcher cancels this run.
+                Ok(Verdict::LeaseLost) => std::future::pending().await,
+                // Another member was cancelled, and the batch with it.
+                Err(_) => ticket.is_late = true,
+            }
+        }
+    }
+
+    fn seat(self: &Arc<Self>, message: &Inbound, ticket: &Ticket) -> Seat {
+        let (sender, verdict) = oneshot::channel();
+        let member = Member { message: message.clone(), lease: ticket.lease.clone(), sender };
+        let mut open = self.open.lock();
+        let batch = open.take().unwrap_or_else(|| {
+            let batch = Arc::<Batch>::default();
+            tokio::spawn(Arc::clone(self).run(Arc::clone(&batch), ticket.clone()));
+            batch
+        });
+        let mut members = batch.members.lock();
+        members.push(member);
+        if members.len() >= ticket.limits.size {
+            batch.full.notify_one();
+        } else {
+            *open = Some(Arc::clone(&batch));
+        }
+        drop(members);
+        if ticket.is_late {
+            batch.hurried.notify_one();
+        }
+        Seat { batch, verdict }
+    }
+
+    async fn run(self: Arc<Self>, batch: Arc<Batch>, first: Ticket) {
+        tokio::select! {
+            () = batch.full.notified() => {}
+            () = sleep_until(after(first.limits.wait)) => {}
+            () = batch.hurried.notified().then(|()| sleep(BRIEF_WAIT)) => {}
+            () = first.stopping.cancelled() => {}
+        }
+        self.open.lock().take_if(|open| Arc::ptr_eq(open, &batch));
+        let members = std::mem::take(&mut *batch.members.lock());
+        *batch.work.lock() = Some(settle(Arc::clone(&self.handler), members, first.timeout));
+        let work = poll_fn(|cx| match &mut *batch.work.lock() {
+            Some(work) => work.poll_unpin(cx),
+            None => Poll::Ready(()),
+        });
+        tokio::select! {
+            () = work => {}
+            () = batch.cancelled.notified() => {}
+        }
+    }
+}
+
+impl Drop for Seat {
+    /// Once a run is dropped, its key passes on. So by then no call that holds its event may be left.
+    fn drop(&mut self) {
+        // Work that has yet to start leaves out a member whose channel is closed.
+        self.verdict.close();
+        if self.verdict.is_terminated() || self.verdict.try_recv().is_ok() {
+            return;
+        }
+        let mut work = self.batch.work.lock();
+        if work.take().is_some() {
+            self.batch.cancelled.notify_one();
+        }
+    }
+}

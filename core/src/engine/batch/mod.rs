@@ -1,0 +1,87 @@
+//! Handlers that take many events in one call.
+//!
+//! To the dispatcher each event still has a run of its own, so retries, dead letters and key order
+//! need know nothing of batches. That run takes a seat in a batch and waits for its own result.
+
+mod gather;
+mod split;
+
+use std::{sync::Arc, time::Duration};
+
+use futures::future::BoxFuture;
+use tokio_util::sync::CancellationToken;
+
+use super::{Inbound, RouteKind, route::BoundRoute};
+use crate::{HandlerError, Result, Stack, settings::require, transport::Lease};
+use gather::Gatherer;
+
+/// A result for each event of a batch, in order, or the failure of the whole batch.
+pub type BatchOutcome = Result<Vec<Result<(), HandlerError>>, HandlerError>;
+
+type BatchHandler = Arc<dyn Fn(Vec<Inbound>) -> BoxFuture<'static, BatchOutcome> + Send + Sync>;
+
+/// When a batch is complete.
+#[derive(Clone, Copy, Debug)]
+pub struct BatchLimits {
+    /// The most events in it.
+    pub size: usize,
+    /// The longest that its first event waits for others.
+    pub wait: Duration,
+}
+
+impl BatchLimits {
+    pub(super) fn check(self, kind: RouteKind) -> Result<()> {
+        require(
+            kind == RouteKind::Event,
+            "a batch handler takes events, so route it with `event` or `on`",
+        )?;
+        require((1..=100_000).contains(&self.size), "a batch's size must be 1 to 100,000")
+    }
+
+    /// How long an event's run may take when each call of the handler may take `timeout`: the wait,
+    /// a call for the whole batch and for each halving, and as long again as a call for the layers.
+    pub(super) fn longest_run(self, timeout: Duration) -> Duration {
+        let halvings = self.size.next_power_of_two().ilog2();
+        self.wait.saturating_add(timeout.saturating_mul(halvings + 2))
+    }
+}
+
+/// The service of a route whose settings have [`BatchLimits`]. It gathers events for `handler`.
+pub fn batched(
+    handler: impl Fn(Vec<Inbound>) -> BoxFuture<'static, BatchOutcome> + Send + Sync + 'static,
+) -> Stack<Inbound> {
+    let handler: BatchHandler = Arc::new(handler);
+    // An event that failed before is likely to fail its batch again, so it stays out of fresh ones.
+    let (fresh, retried) = (Gatherer::new(Arc::clone(&handler)), Gatherer::new(handler));
+    Stack::from_fn(move |message: Inbound| {
+        let gatherer = if message.attempt() == 1 { &fresh } else { &retried };
+        Box::pin(Arc::clone(gatherer).handle(message))
+    })
+}
+
+/// What the dispatcher knows of an event that its batch must respect.
+#[derive(Clone)]
+pub(super) struct Ticket {
+    limits: BatchLimits,
+    /// For each call of the handler.
+    timeout: Duration,
+    lease: Lease,
+    stopping: CancellationToken,
+    /// It has waited already, and the later events of its key wait for it.
+    is_late: bool,
+}
+
+impl Ticket {
+    /// `None` unless the route's handler takes batches.
+    pub fn new(route: &BoundRoute, lease: &Lease, is_late: bool, is_alone: bool) -> Option<Self> {
+        let limits = route.route.settings.batch?;
+        let room = if is_alone { 1 } else { route.concurrency };
+        Some(Self {
+            limits: BatchLimits { size: limits.size.min(room), ..limits },
+            timeout: route.timeout,
+            lease: lease.clone(),
+            stopping: route.stopping.clone(),
+            is_late,
+        })
+    }
+}
