@@ -2,7 +2,6 @@
 
 use std::{future::poll_fn, sync::Arc, task::Poll, time::Duration};
 
-use bytes::Bytes;
 use futures::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::{
@@ -14,7 +13,7 @@ use super::{
     BatchHandler, Ticket,
     split::{Member, Verdict, settle},
 };
-use crate::{Inbound, engine::runner::Outcome, settings::after};
+use crate::{HandlerError, Inbound, settings::after};
 
 /// How long a batch with a late event still waits: enough for the other keys that one batch freed.
 const BRIEF_WAIT: Duration = Duration::from_millis(1);
@@ -45,18 +44,24 @@ impl Gatherer {
         Arc::new(Self { handler, open: Mutex::default() })
     }
 
-    /// One event's run.
-    pub async fn handle(self: Arc<Self>, message: Inbound) -> Outcome {
+    /// One event's run. One that `is_late` has waited already, and so hurries its batch.
+    pub async fn handle(
+        self: &Arc<Self>,
+        message: &Inbound,
+        mut is_late: bool,
+    ) -> Result<(), HandlerError> {
         let ticket = message.extension::<Ticket>().ok_or("the route has no batch limits")?;
-        let mut ticket = ticket.clone();
         loop {
-            let mut seat = self.seat(&message, &ticket);
+            let mut seat = self.seat(message, ticket);
+            if is_late {
+                seat.batch.hurried.notify_one();
+            }
             match (&mut seat.verdict).await {
-                Ok(Verdict::Ran(result)) => return result.map(|()| Bytes::new()),
+                Ok(Verdict::Ran(result)) => return result,
                 // The dispatcher cancels this run.
                 Ok(Verdict::LeaseLost) => std::future::pending().await,
                 // Another member was cancelled, and the batch with it.
-                Err(_) => ticket.is_late = true,
+                Err(_) => is_late = true,
             }
         }
     }
@@ -78,9 +83,6 @@ impl Gatherer {
             *open = Some(Arc::clone(&batch));
         }
         drop(members);
-        if ticket.is_late {
-            batch.hurried.notify_one();
-        }
         Seat { batch, verdict }
     }
 

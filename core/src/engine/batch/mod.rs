@@ -3,16 +3,19 @@
 //! To the dispatcher each event still has a run of its own, so retries, dead letters and key order
 //! need know nothing of batches. That run takes a seat in a batch and waits for its own result.
 
+mod busy_keys;
 mod gather;
 mod split;
 
 use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use futures::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 
 use super::{Inbound, RouteKind, route::BoundRoute};
 use crate::{HandlerError, Result, Stack, settings::require, transport::Lease};
+use busy_keys::BusyKeys;
 use gather::Gatherer;
 
 /// A result for each event of a batch, in order, or the failure of the whole batch.
@@ -53,9 +56,16 @@ pub fn batched(
     let handler: BatchHandler = Arc::new(handler);
     // An event that failed before is likely to fail its batch again, so it stays out of fresh ones.
     let (fresh, retried) = (Gatherer::new(Arc::clone(&handler)), Gatherer::new(handler));
+    let busy_keys = Arc::<BusyKeys>::default();
     Stack::from_fn(move |message: Inbound| {
-        let gatherer = if message.attempt() == 1 { &fresh } else { &retried };
-        Box::pin(Arc::clone(gatherer).handle(message))
+        let gatherer = Arc::clone(if message.attempt() == 1 { &fresh } else { &retried });
+        let busy_keys = Arc::clone(&busy_keys);
+        Box::pin(async move {
+            let key = busy_keys.key_of(message.envelope());
+            gatherer.handle(&message, key.is_some_and(|key| busy_keys.take(key))).await?;
+            key.inspect(|&key| busy_keys.free(key));
+            Ok(Bytes::new())
+        })
     })
 }
 
@@ -67,13 +77,11 @@ pub(super) struct Ticket {
     timeout: Duration,
     lease: Lease,
     stopping: CancellationToken,
-    /// It has waited already, and the later events of its key wait for it.
-    is_late: bool,
 }
 
 impl Ticket {
     /// `None` unless the route's handler takes batches.
-    pub fn new(route: &BoundRoute, lease: &Lease, is_late: bool, is_alone: bool) -> Option<Self> {
+    pub fn new(route: &BoundRoute, lease: &Lease, is_alone: bool) -> Option<Self> {
         let limits = route.route.settings.batch?;
         let room = if is_alone { 1 } else { route.concurrency };
         Some(Self {
@@ -81,7 +89,6 @@ impl Ticket {
             timeout: route.timeout,
             lease: lease.clone(),
             stopping: route.stopping.clone(),
-            is_late,
         })
     }
 }

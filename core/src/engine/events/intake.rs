@@ -65,7 +65,6 @@ impl Dispatcher {
                 size,
                 key,
                 is_suspect: was_alone || takeovers >= TAKEOVERS_TO_SUSPECT,
-                has_queued: false,
                 open_jobs: 0,
                 busy_jobs: 0,
                 is_waiting: false,
@@ -79,7 +78,6 @@ impl Dispatcher {
             match key.map(|key| self.keys.entry(key)) {
                 Some(Entry::Occupied(mut behind)) => {
                     behind.get_mut().push_back(id);
-                    self.events[id].has_queued = true;
                     self.set_waiting(id, true);
                     self.release_if_given_up(id);
                 }

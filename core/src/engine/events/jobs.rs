@@ -88,7 +88,7 @@ impl Dispatcher {
         let handler = job.handler.filter(|_| self.may_start(job.event, now))?;
         let event = &self.events[job.event];
         let route = Arc::clone(&self.handlers[handler].route);
-        let ticket = Ticket::new(&route, event.receipt.lease(), event.has_queued, event.is_suspect);
+        let ticket = Ticket::new(&route, event.receipt.lease(), event.is_suspect);
         let mut message =
             Inbound::new(Arc::clone(&event.envelope), route, job.failures.saturating_add(1));
         if let Some(ticket) = ticket {

@@ -42,8 +42,6 @@ struct Event {
     key: Option<u64>,
     /// Replicas keep dying while they hold it.
     is_suspect: bool,
-    /// It came while its key was taken.
-    has_queued: bool,
     /// Jobs that have not ended.
     open_jobs: u32,
     /// Those of them that are queued or running.
