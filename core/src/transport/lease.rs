@@ -88,6 +88,11 @@ impl Lease {
         self.0.paused.load(SeqCst)
     }
 
+    /// Whether it was recalled or revoked, without asking the clock.
+    pub(crate) fn is_given_up(&self) -> bool {
+        self.is_recalled() || self.0.revoked.load(SeqCst)
+    }
+
     pub(crate) fn set_paused(&self, paused: bool) {
         self.0.paused.store(paused, SeqCst);
     }

@@ -92,7 +92,7 @@ impl Dispatcher {
 
     /// An event that arrives after the sweep of its lease must not wait for its key.
     fn release_if_given_up(&mut self, id: EventId) {
-        if self.events[id].receipt.lease().is_recalled() {
+        if self.events[id].receipt.lease().is_given_up() {
             let key = self.events[id].key.take();
             key.and_then(|key| self.keys.get_mut(&key)?.pop_back());
             self.admitted.push_back(id);
@@ -145,6 +145,14 @@ impl Dispatcher {
                 persist("read other replicas' routes", || transport.sibling_patterns()).await,
             )
         }));
+    }
+
+    /// Releases the strays of leases that were given up, since the answer may never come.
+    pub(super) fn sweep_strays(&mut self, now: Instant) {
+        for strays in [&mut self.strays.asked, &mut self.strays.unasked] {
+            let is_given_up = |id: &mut EventId| !self.events[*id].receipt.lease().is_held(now);
+            self.admitted.extend(strays.extract_if(.., is_given_up));
+        }
     }
 
     pub(super) fn place_strays(&mut self, sibling_patterns: &[Pattern]) {

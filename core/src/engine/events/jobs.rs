@@ -193,7 +193,8 @@ impl Dispatcher {
     ) {
         let task = self.runner.spawn(id, async { Ended::Written(write.await) });
         // The sweep that cancels every task may have come already.
-        if self.wiring.cut_off.is_cancelled() {
+        let lease = self.events[self.jobs[id].event].receipt.lease();
+        if self.wiring.cut_off.is_cancelled() || lease.is_lost(Instant::now()) {
             task.abort();
         }
         self.tasks += 1;

@@ -321,6 +321,7 @@ impl Dispatcher {
         self.pools.iter_mut().for_each(|pool| pool.queue.retain(|&job| jobs.contains(job)));
         self.suspects.retain(|&job| jobs.contains(job));
         self.retries.retain(|&(_, job)| jobs.contains(job));
+        self.sweep_strays(now);
         if self.stopping {
             self.strays.abort();
             self.handlers.iter().for_each(|handler| handler.route.stopping.cancel());
