@@ -4,6 +4,7 @@ mod app;
 mod from_url;
 mod health;
 mod signal;
+pub mod testing;
 
 pub use app::{App, AppBuilder};
 pub use from_url::transport;
