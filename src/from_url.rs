@@ -30,7 +30,10 @@ pub fn transport(url: &str) -> Result<DynTransport> {
     match scheme.as_str() {
         "memory" => Ok(std::sync::Arc::new(postroad_memory::MemoryTransport::from_url(url)?)),
 
-        // REDIS
+        #[cfg(feature = "redis")]
+        scheme if REDIS.contains(&scheme) => {
+            Ok(std::sync::Arc::new(postroad_redis::RedisTransport::new(url)?))
+        }
 
         // KAFKA
         scheme => Err(unknown_scheme(scheme)),

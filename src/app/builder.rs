@@ -191,8 +191,8 @@ impl AppBuilder {
                     ),
                 ));
             }
-            let mut identity = identity.clone();
-            identity.counters = Default::default();
+            // Each has its own replica id, since two transports may lead to one broker.
+            let identity = Identity::new(&identity.service, identity.settings.clone())?;
             let layers = |bottom| self.outbound.wrap(bottom);
             outlets.push(Outlet::new(name, Arc::clone(transport), identity, layers));
         }

@@ -1,1 +1,21 @@
-//! Postroad's Redis Streams transport.
+//! Postroad's Redis Streams transport, for Redis 6.2 and later, and Valkey.
+//!
+//! Services reach it as `postroad::redis`, or through `postroad::transport("redis://…")`.
+
+mod clock;
+mod config;
+mod connection;
+mod consumer;
+mod history;
+mod hub;
+mod names;
+mod operations;
+mod registry;
+mod replies;
+mod script;
+mod transport;
+mod wire;
+mod writer;
+
+pub use history::History;
+pub use transport::RedisTransport;

@@ -1,0 +1,252 @@
+//! What a URL says.
+
+use std::{fmt, path::PathBuf, str::FromStr};
+
+use percent_encoding::percent_decode_str;
+use postroad_core::{Error, ErrorKind, Result};
+
+use crate::{History, wire::MAX_BATCH};
+
+/// It has no `Debug`, since it holds passwords.
+#[derive(Clone)]
+pub(crate) struct Config {
+    pub layout: Layout,
+    pub hosts: Vec<Address>,
+    pub login: Login,
+    pub database: u16,
+    pub tls: Option<Tls>,
+    pub shards: u16,
+    pub batch: usize,
+    pub history: History,
+    pub wait_for_replicas: u16,
+    pub allow_eviction: bool,
+}
+
+#[derive(Clone)]
+pub(crate) enum Layout {
+    Single,
+    Sentinel { primary: String, login: Login },
+    Cluster,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Login {
+    pub user: Option<String>,
+    pub password: Option<String>,
+}
+
+/// Paths of PEM files.
+#[derive(Clone, Default)]
+pub(crate) struct Tls {
+    pub ca: Option<PathBuf>,
+    pub cert: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Address {
+    pub host: String,
+    pub port: u16,
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.host, self.port)
+    }
+}
+
+const OPTIONS: &str = "shards, batch, history_events, history_bytes, history_seconds, replicas, \
+    allow_eviction, ca, cert, key, sentinel_user and sentinel_password";
+
+impl Config {
+    /// No error quotes the URL: any part of a mistyped one may be a password.
+    pub fn from_url(url: &str) -> Result<Self> {
+        let (scheme, rest) = url.trim().split_once("://").unwrap_or_default();
+        let scheme = scheme.to_ascii_lowercase();
+        let (protocol, layout) = scheme.split_once('+').unwrap_or((&scheme, ""));
+        if !matches!((protocol, layout), ("redis" | "rediss", "" | "sentinel" | "cluster")) {
+            return Err(invalid(
+                "it must begin with redis://, rediss://, redis+sentinel:// or redis+cluster://",
+            ));
+        }
+        let (login, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
+        let (user, password) = login.split_once(':').unwrap_or((login, ""));
+        let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let (hosts, path) = rest.split_once('/').unwrap_or((rest, ""));
+        let mut path = path.split('/').filter(|part| !part.is_empty());
+        let (layout, default_port) = match layout {
+            "sentinel" => {
+                let example = "name the primary, as in redis+sentinel://host:26379/mymaster";
+                let primary =
+                    decode(path.next().unwrap_or_default())?.ok_or_else(|| invalid(example))?;
+                (Layout::Sentinel { primary, login: Login::default() }, 26379)
+            }
+            "cluster" => (Layout::Cluster, 6379),
+            _ => (Layout::Single, 6379),
+        };
+        let mut config = Self {
+            layout,
+            hosts: hosts
+                .split(',')
+                .map(|host| address(host, default_port))
+                .collect::<Result<_>>()?,
+            login: Login { user: decode(user)?, password: decode(password)? },
+            database: path.next().map_or(Ok(0), |text| number("the database", text))?,
+            tls: (protocol == "rediss").then(Tls::default),
+            shards: 16,
+            batch: 32,
+            history: History::default(),
+            wait_for_replicas: 0,
+            allow_eviction: false,
+        };
+        if path.next().is_some() {
+            return Err(invalid("its path goes on after the database"));
+        }
+        for option in query.split('&').filter(|option| !option.is_empty()) {
+            let (name, value) = option.split_once('=').unwrap_or((option, ""));
+            config.set(name, decode(value)?.unwrap_or_default())?;
+        }
+        config.check()?;
+        Ok(config)
+    }
+
+    fn set(&mut self, name: &str, value: String) -> Result<()> {
+        match (name, &mut self.tls, &mut self.layout) {
+            ("shards", ..) => self.shards = number(name, &value)?,
+            ("batch", ..) => self.batch = number(name, &value)?,
+            ("history_events", ..) => self.history.events = number(name, &value)?,
+            ("history_bytes", ..) => self.history.bytes = number(name, &value)?,
+            ("history_seconds", ..) => {
+                self.history.age = std::time::Duration::from_secs(number(name, &value)?);
+            }
+            ("replicas", ..) => self.wait_for_replicas = number(name, &value)?,
+            ("allow_eviction", ..) => {
+                self.allow_eviction =
+                    value.parse().map_err(|_| invalid("allow_eviction must be true or false"))?;
+            }
+            ("ca", Some(tls), _) => tls.ca = Some(value.into()),
+            ("cert", Some(tls), _) => tls.cert = Some(value.into()),
+            ("key", Some(tls), _) => tls.key = Some(value.into()),
+            ("ca" | "cert" | "key", None, _) => {
+                return Err(invalid(format!("{name} needs rediss://")));
+            }
+            ("sentinel_user", _, Layout::Sentinel { login, .. }) => login.user = Some(value),
+            ("sentinel_password", _, Layout::Sentinel { login, .. }) => {
+                login.password = Some(value)
+            }
+            ("sentinel_user" | "sentinel_password", ..) => {
+                return Err(invalid(format!("{name} needs redis+sentinel://")));
+            }
+            _ => return Err(invalid(format!("it has an unknown option; there are {OPTIONS}"))),
+        }
+        Ok(())
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let fault = match &self.layout {
+            Layout::Single if self.hosts.len() > 1 => {
+                "several hosts need redis+cluster:// or redis+sentinel://"
+            }
+            Layout::Cluster if self.database != 0 => "a cluster has only database 0",
+            _ if !(1..=256).contains(&self.shards) => "shards must be 1 to 256",
+            _ if !(1..=MAX_BATCH).contains(&self.batch) => "batch must be 1 to 64",
+            _ if self.tls.as_ref().is_some_and(|tls| tls.cert.is_some() != tls.key.is_some()) => {
+                "cert and key must be given together"
+            }
+            _ => return Ok(()),
+        };
+        Err(invalid(fault))
+    }
+
+    pub fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let variable = |name| variable(name).filter(|value| !value.is_empty());
+        let numeric =
+            |name, default| variable(name).map_or(Ok(default), |text| number(name, &text));
+        let mut config = Self::from_url("redis://localhost")?;
+        let host = variable("REDIS_HOST").unwrap_or_else(|| "localhost".into());
+        config.hosts = vec![Address { host, port: numeric("REDIS_PORT", 6379)? }];
+        config.database = numeric("REDIS_DB", 0)?;
+        config.login.password = variable("REDIS_PASSWORD");
+        Ok(config)
+    }
+}
+
+fn address(text: &str, default_port: u16) -> Result<Address> {
+    let (host, port) = match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
+        Some((host, port)) => (host, number("the port", port)?),
+        None => (text, default_port),
+    };
+    let host = match url::Host::parse(host) {
+        Ok(url::Host::Ipv6(ip)) => ip.to_string(),
+        Ok(host) => host.to_string(),
+        Err(cause) => return Err(invalid(format!("its host is wrong: {cause}"))),
+    };
+    Ok(Address { host, port })
+}
+
+fn decode(text: &str) -> Result<Option<String>> {
+    let decoded = percent_decode_str(text).decode_utf8();
+    let decoded = decoded.map_err(|_| invalid("a percent escape in it is not UTF-8"))?;
+    Ok(Some(decoded.into_owned()).filter(|text| !text.is_empty()))
+}
+
+fn number<T: FromStr>(what: &str, text: &str) -> Result<T> {
+    text.trim().parse().map_err(|_| invalid(format!("{what} must be a whole number in range")))
+}
+
+fn invalid(fault: impl fmt::Display) -> Error {
+    Error::new(
+        ErrorKind::InvalidConfig,
+        format_args!("the Redis URL or settings are not valid: {fault}"),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_gives_hosts_login_and_options() {
+        let url = "rediss+sentinel://app:p%40ss/w@a,[::1]:7/main/3?shards=4&sentinel_password=s&ca=/x.pem";
+        let config = Config::from_url(url).unwrap();
+        let hosts: Vec<_> = config.hosts.iter().map(Address::to_string).collect();
+        assert_eq!(hosts, ["a:26379", "::1:7"]);
+        assert_eq!(config.login.user.as_deref(), Some("app"));
+        assert_eq!(config.login.password.as_deref(), Some("p@ss/w"));
+        assert_eq!((config.database, config.shards), (3, 4));
+        assert_eq!(config.tls.unwrap().ca, Some("/x.pem".into()));
+        let Layout::Sentinel { primary, login } = config.layout else { panic!("not Sentinel") };
+        assert_eq!((&*primary, login.password.as_deref()), ("main", Some("s")));
+    }
+
+    #[test]
+    fn a_wrong_url_names_its_fault_and_not_its_password() {
+        for (url, fault) in [
+            ("http://:hunter2@host", "must begin with"),
+            ("redis://user:hunter2", "the port"),
+            ("redis://:hunter2@", "its host"),
+            ("redis://:hunter2@a,b", "several hosts"),
+            ("redis://host/hunter2", "the database"),
+            ("redis://host?hunter2", "unknown option"),
+            ("redis://host?batch=65", "1 to 64"),
+            ("redis://host?ca=hunter2", "needs rediss://"),
+            ("redis+sentinel://:hunter2@host", "name the primary"),
+        ] {
+            let error = Config::from_url(url).err().unwrap().to_string();
+            assert!(error.contains(fault) && !error.contains("hunter2"), "{url}: {error}");
+        }
+    }
+
+    #[test]
+    fn variables_give_the_server() {
+        let config = Config::from_variables(|name| match name {
+            "REDIS_HOST" => Some("cache".into()),
+            "REDIS_PASSWORD" => Some("a@b".into()),
+            "REDIS_DB" => Some("2".into()),
+            _ => Some(String::new()),
+        })
+        .unwrap();
+        assert_eq!(config.hosts[0].to_string(), "cache:6379");
+        assert_eq!((config.database, config.login.password.as_deref()), (2, Some("a@b")));
+    }
+}

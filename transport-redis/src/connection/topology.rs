@@ -1,0 +1,151 @@
+//! Which server holds which slots.
+
+use std::{
+    ops::RangeInclusive,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+};
+
+use parking_lot::Mutex;
+use redis::Value;
+
+use super::{Connection, Dialer, Fault, Slot, command, parse};
+use crate::config::{Address, Config, Layout};
+
+type SlotMap = Vec<(RangeInclusive<Slot>, Address)>;
+
+pub(super) struct Topology {
+    layout: Layout,
+    map: Mutex<SlotMap>,
+    is_doubted: AtomicBool,
+    informants: tokio::sync::Mutex<Informants>,
+}
+
+/// The sentinels or nodes to ask, the one that answered last first.
+struct Informants {
+    addresses: Vec<Address>,
+    connection: Option<Connection>,
+}
+
+impl Topology {
+    pub fn new(config: &Config) -> Self {
+        let is_single = matches!(config.layout, Layout::Single);
+        let fixed = config.hosts.iter().filter(|_| is_single).map(|host| (0..=0, host.clone()));
+        Self {
+            layout: config.layout.clone(),
+            map: Mutex::new(fixed.collect()),
+            is_doubted: AtomicBool::new(!is_single),
+            informants: Informants { addresses: config.hosts.clone(), connection: None }.into(),
+        }
+    }
+
+    /// Has the next command ask again where its slot is.
+    pub fn doubt(&self) {
+        self.is_doubted.store(!matches!(self.layout, Layout::Single), SeqCst);
+    }
+
+    pub async fn address(&self, slot: Slot, dialer: &Dialer) -> Result<Address, Fault> {
+        let mut refreshed = Ok(());
+        if self.is_doubted.load(SeqCst) {
+            refreshed = Box::pin(self.refresh_if_doubted(dialer)).await;
+        }
+        // With nobody to ask, the last known server may still be the right one.
+        let map = self.map.lock();
+        let known = map.iter().find(|(slots, _)| slots.contains(&slot));
+        known.map(|(_, address)| address.clone()).ok_or_else(|| {
+            self.doubt();
+            refreshed
+                .err()
+                .unwrap_or_else(|| Fault::NotSent(format!("no Redis node serves slot {slot}")))
+        })
+    }
+
+    pub async fn one_slot_each(&self, dialer: &Dialer) -> Result<Vec<Slot>, Fault> {
+        self.address(0, dialer).await?;
+        let map = self.map.lock();
+        let nodes: std::collections::HashMap<_, _> =
+            map.iter().map(|(slots, address)| (address, *slots.start())).collect();
+        Ok(nodes.into_values().collect())
+    }
+
+    pub async fn follow_sentinel(&self, dialer: &Dialer) {
+        let _ = self.refresh(&mut *self.informants.lock().await, dialer).await;
+    }
+
+    async fn refresh_if_doubted(&self, dialer: &Dialer) -> Result<(), Fault> {
+        // While another task asks, the map as it is serves better than waiting.
+        let mut informants = match self.informants.try_lock() {
+            Ok(informants) => informants,
+            Err(_) if self.map.lock().is_empty() => self.informants.lock().await,
+            Err(_) => return Ok(()),
+        };
+        self.refresh(&mut informants, dialer).await
+    }
+
+    async fn refresh(&self, informants: &mut Informants, dialer: &Dialer) -> Result<(), Fault> {
+        self.is_doubted.store(false, SeqCst);
+        let mut outcome = Ok(());
+        for _ in 0..informants.addresses.len() {
+            match self.ask(informants, dialer).await {
+                Ok(map) => {
+                    self.adopt(map, informants, dialer);
+                    return Ok(());
+                }
+                Err(fault) => outcome = Err(Fault::NotSent(fault.to_string())),
+            }
+            informants.connection = None;
+            informants.addresses.rotate_left(1);
+        }
+        outcome
+    }
+
+    fn adopt(&self, map: SlotMap, informants: &mut Informants, dialer: &Dialer) {
+        let before = std::mem::replace(&mut *self.map.lock(), map.clone());
+        if matches!(self.layout, Layout::Cluster) {
+            for (_, node) in map {
+                if !informants.addresses.contains(&node) {
+                    informants.addresses.push(node);
+                }
+            }
+        } else if !before.is_empty() && before != map {
+            tracing::warn!("Sentinel has a new primary at {}", map[0].1);
+            dialer.hang_up_all();
+        }
+    }
+
+    async fn ask(&self, informants: &mut Informants, dialer: &Dialer) -> Result<SlotMap, Fault> {
+        let informant = &informants.addresses[0];
+        let connection = match informants.connection.take().filter(|open| !open.is_broken()) {
+            Some(open) => open,
+            None => match &self.layout {
+                Layout::Sentinel { login, .. } => dialer.dial(informant, login, 0).await?,
+                _ => dialer.primary(informant).await?,
+            },
+        };
+        let connection = informants.connection.insert(connection);
+        if let Layout::Sentinel { primary, .. } = &self.layout {
+            let question = command!("SENTINEL", "get-master-addr-by-name", primary);
+            let (host, port) = connection.query::<Option<_>>(question).await?.ok_or_else(|| {
+                Fault::NotSent(format!(
+                    "Sentinel at {informant} knows no primary named {primary:?}"
+                ))
+            })?;
+            return Ok(vec![(0..=0, Address { host, port })]);
+        }
+        let ranges: Vec<Vec<Value>> = connection.query(command!("CLUSTER", "SLOTS")).await?;
+        ranges.into_iter().map(|range| slot_range(range, informant)).collect()
+    }
+}
+
+/// Reads `[first, last, [host, port, …], replicas…]`.
+fn slot_range(
+    mut range: Vec<Value>,
+    informant: &Address,
+) -> Result<(RangeInclusive<Slot>, Address), Fault> {
+    range.truncate(3);
+    let (first, last, mut primary): (Slot, Slot, Vec<Value>) = parse(Value::Array(range))?;
+    primary.truncate(2);
+    let (host, port): (Option<String>, u16) = parse(Value::Array(primary))?;
+    // A node that does not know its own address leaves it empty.
+    let host = host.filter(|host| !host.is_empty()).unwrap_or_else(|| informant.host.clone());
+    Ok((first..=last, Address { host, port }))
+}

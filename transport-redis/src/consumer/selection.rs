@@ -1,0 +1,70 @@
+//! Choosing which streams to read next, and how much of each.
+//!
+//! `COUNT` applies to each stream of a read, so many streams with backlogs are read a few at a time.
+
+use std::sync::{Arc, atomic::Ordering::SeqCst};
+
+use postroad_core::transport::Room;
+
+use super::holding::Holding;
+
+/// An entry's size is known only once it is read, so this is what bounds a read's memory.
+const MOST_ENTRIES: usize = 32;
+/// How many streams that had no backlog are looked at beside those that have.
+const MOST_QUIET: usize = 32;
+
+pub(super) struct Selection {
+    pub streams: Vec<Arc<Holding>>,
+    pub count: usize,
+    /// Whether it has every stream that may be read, so that the read may block.
+    pub is_complete: bool,
+}
+
+pub(super) struct Selector {
+    entry_messages: usize,
+    entry_bytes: usize,
+    /// Where the next turn begins, among streams with a backlog and among the rest.
+    cursors: [usize; 2],
+}
+
+impl Default for Selector {
+    /// Until entries have been seen they are taken to be as large as they get.
+    fn default() -> Self {
+        Self { entry_messages: 32, entry_bytes: 1 << 20, cursors: [0; 2] }
+    }
+}
+
+impl Selector {
+    pub fn observe(&mut self, entries: usize, messages: usize, largest: usize) {
+        if entries > 0 {
+            self.entry_messages = messages.div_ceil(entries).max(1);
+            self.entry_bytes = largest.max(self.entry_bytes / 2).max(1);
+        }
+    }
+
+    /// How many entries fit in `room`.
+    pub fn entries_for(&self, room: Room) -> usize {
+        (room.messages / self.entry_messages).min(room.bytes / self.entry_bytes).max(1)
+    }
+
+    /// `room` is the least that any of the streams' lanes has.
+    pub fn select(&mut self, eligible: &[&Arc<Holding>], room: Room) -> Selection {
+        let budget = self.entries_for(room);
+        let (busy, quiet): (Vec<_>, Vec<_>) =
+            eligible.iter().copied().partition(|holding| holding.has_backlog.load(SeqCst));
+        let mut streams = in_turn(&busy, budget.min(MOST_ENTRIES), &mut self.cursors[0]);
+        let sharing = if busy.is_empty() { quiet.len() } else { streams.len() };
+        let most_quiet = if busy.is_empty() { usize::MAX } else { MOST_QUIET };
+        streams.extend(in_turn(&quiet, most_quiet, &mut self.cursors[1]));
+        // With 2, a stream that gives one entry is known to have no more.
+        let count =
+            (budget.min(MOST_ENTRIES * 2) / sharing.max(1)).clamp(budget.min(2), MOST_ENTRIES);
+        Selection { is_complete: streams.len() == eligible.len(), streams, count }
+    }
+}
+
+fn in_turn(streams: &[&Arc<Holding>], most: usize, cursor: &mut usize) -> Vec<Arc<Holding>> {
+    let (start, taken) = (*cursor % streams.len().max(1), most.min(streams.len()));
+    *cursor = start + taken;
+    streams.iter().cycle().skip(start).take(taken).map(|&holding| Arc::clone(holding)).collect()
+}

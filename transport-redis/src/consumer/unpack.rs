@@ -1,0 +1,115 @@
+//! Turning entries into deliveries.
+
+use std::sync::Arc;
+
+use postroad_core::{
+    Envelope, SmolStr,
+    transport::{Delivery, Receipt},
+};
+
+use super::{
+    holding::{Held, Holding, Record},
+    site::Site,
+};
+use crate::{
+    names::Family,
+    wire::{self, Entry},
+};
+
+/// Small enough to stay in the cache while the engine works through it.
+const DELIVERIES_AT_ONCE: usize = 128;
+
+/// An entry, and what is known of its earlier deliveries.
+pub(super) struct Arrival {
+    pub entry: Entry,
+    pub takeovers: u32,
+    pub record: Option<Record>,
+}
+
+impl Arrival {
+    pub fn fresh(entry: Entry) -> Self {
+        Self { entry, takeovers: 0, record: None }
+    }
+}
+
+/// Hands the entries' unfinished messages to the engine. Returns how many messages they held.
+pub(super) fn unpack(
+    site: &Site,
+    holding: &Arc<Holding>,
+    arrivals: impl Iterator<Item = Arrival>,
+) -> usize {
+    let (mut deliveries, mut total) = (Vec::new(), 0);
+    for Arrival { entry, takeovers, record } in arrivals {
+        let (messages, reply_to, defect) = match decode(site, holding, &entry) {
+            Ok((messages, reply_to)) => (messages, reply_to, None),
+            Err(flaw) => (vec![wire::undecodable(&entry, &holding.key)], None, Some(flaw)),
+        };
+        total += messages.len();
+        let stored = record.as_ref().map(|record| record.done);
+        let record = record.unwrap_or_default();
+        let (done, mut progress) = (record.done, record.progress.clone());
+        let is_open = |position: usize| done >> position & 1 == 0;
+        let ids = || messages.iter().map(|request| request.id.clone()).collect();
+        let held = Held {
+            id: entry.id,
+            record,
+            open: (0..messages.len()).filter(|&position| is_open(position)).count() as u8,
+            calls: reply_to.map(|replica| Box::new((replica, ids()))),
+            stored,
+            has_released: false,
+            is_queued: false,
+        };
+        let Some(first_tag) = holding.hold(held) else { continue };
+        deliveries.reserve(messages.len());
+        for (position, message) in messages.into_iter().enumerate().filter(|(at, _)| is_open(*at)) {
+            let receipt = Receipt::new(Arc::clone(holding) as _, first_tag + position as u64);
+            let mut delivery = Delivery::new(message, receipt);
+            delivery.takeovers = takeovers;
+            delivery.progress = progress.remove(&(position as u8)).map(Box::new);
+            match &defect {
+                Some(flaw) => {
+                    delivery.defect = Some(flaw.as_str().into());
+                    site.feed.events().push(vec![delivery]);
+                }
+                None => deliveries.push(delivery),
+            }
+        }
+        if deliveries.len() >= DELIVERIES_AT_ONCE {
+            holding.lane.push(std::mem::take(&mut deliveries));
+        }
+    }
+    holding.lane.push(deliveries);
+    total
+}
+
+/// The entry's messages, and for requests the replica to answer.
+fn decode(
+    site: &Site,
+    holding: &Holding,
+    entry: &Entry,
+) -> Result<(Vec<Envelope>, Option<SmolStr>), String> {
+    let Some(family) = &holding.source.family else {
+        let (requests, reply_to) = wire::decode_requests(entry, site.clock.now())?;
+        return Ok((requests, Some(reply_to)));
+    };
+    let mut events = wire::decode_events(entry, &holding.key)?;
+    match family {
+        // A foreign producer's entry does not say so itself.
+        Family::Inbox(service) => {
+            events.iter_mut().for_each(|event| event.target = Some(service.clone()))
+        }
+        Family::Segment(segment) => {
+            // It would reach only some of its subscribers, and the others would never know.
+            if let Some(misplaced) =
+                events.iter().find(|event| event.subject.first_segment() != segment)
+            {
+                return Err(format!(
+                    "{} does not belong in the stream of {segment}",
+                    misplaced.subject
+                ));
+            }
+        }
+        Family::HandOver(..) => {}
+    }
+    Ok((events, None))
+}

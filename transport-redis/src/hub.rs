@@ -1,0 +1,153 @@
+//! What the tasks of one transport share, and the pulse that keeps it fresh.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use postroad_core::{
+    Counter, Error, ErrorKind, Result,
+    transport::{Identity, PendingCalls, Vitals},
+};
+use tokio::{sync::Notify, task::JoinSet, time::Instant};
+
+use crate::{
+    clock::BrokerClock,
+    config::{Config, Layout},
+    connection::{Servers, command, parse, pipeline},
+    history::Trimmer,
+    names::Names,
+    registry::Registry,
+    replies,
+    writer::Writers,
+};
+
+/// How often a transport checks its connection, listens for the bell and trims.
+pub(crate) const PULSE: Duration = Duration::from_millis(200);
+
+pub(crate) struct Hub {
+    pub identity: Identity,
+    pub config: Config,
+    pub names: Names,
+    pub servers: Servers,
+    pub registry: Registry,
+    pub trimmer: Trimmer,
+    pub writers: Writers,
+    pub calls: PendingCalls,
+    pub vitals: Vitals,
+    /// The clock of the registry's server.
+    pub clock: BrokerClock,
+    pub latency: Mutex<Option<Duration>>,
+    /// Brings the next pulse forward.
+    pub wake: Notify,
+    /// `None` once the transport has closed.
+    tasks: Mutex<Option<JoinSet<()>>>,
+}
+
+impl Hub {
+    pub async fn connect(config: Config, identity: Identity) -> Result<Arc<Self>> {
+        let hub = Arc::new(Self {
+            names: Names::new(&identity.settings.namespace),
+            servers: Servers::new(&config)?,
+            registry: Registry::default(),
+            trimmer: Trimmer::default(),
+            writers: Writers::default(),
+            calls: PendingCalls::default(),
+            vitals: Vitals::default(),
+            clock: BrokerClock::default(),
+            latency: Mutex::default(),
+            wake: Notify::new(),
+            tasks: Mutex::new(Some(JoinSet::new())),
+            identity,
+            config,
+        });
+        for slot in hub.servers.one_slot_each().await? {
+            let reply = hub.servers.run(slot, &pipeline([command!("INFO")])).await?.pop();
+            // A user that may not run INFO goes unchecked.
+            if let Ok(info) = parse::<redis::InfoDict>(reply.unwrap_or_default()) {
+                hub.check_server(&info)?;
+            }
+        }
+        hub.pulse().await?;
+        Writers::start(&hub);
+        hub.spawn(replies::read(Arc::clone(&hub)));
+        hub.spawn(Arc::clone(&hub).keep_pulse());
+        if matches!(hub.config.layout, Layout::Sentinel { .. }) {
+            hub.spawn(Arc::clone(&hub).follow_sentinel());
+        }
+        Ok(hub)
+    }
+
+    fn check_server(&self, info: &redis::InfoDict) -> Result<()> {
+        let text = |field| info.get::<String>(field).unwrap_or_default();
+        let (version, policy) = (text("redis_version"), text("maxmemory_policy"));
+        let numbers: Vec<u32> = version.split('.').filter_map(|part| part.parse().ok()).collect();
+        let evicts = text("maxmemory") != "0" && policy.starts_with("allkeys");
+        let fault = if !numbers.is_empty() && numbers < vec![6, 2] {
+            format!("Redis {version} is too old: Postroad needs 6.2 or later")
+        } else if evicts && !self.config.allow_eviction {
+            format!(
+                "Redis has maxmemory with the policy {policy}, which deletes streams and the events \
+                 in them: set maxmemory-policy to noeviction, or accept that with ?allow_eviction=true"
+            )
+        } else if text("redis_mode") == "sentinel" || text("server_mode") == "sentinel" {
+            "this server is a Sentinel: use redis+sentinel://host:port/NAME".into()
+        } else if text("cluster_enabled") == "1" && !self.servers.is_cluster() {
+            "this server is a node of a cluster: use redis+cluster://".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::InvalidConfig, fault))
+    }
+
+    /// Runs `task` until it ends or the transport closes.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        if let Some(tasks) = &mut *self.tasks.lock() {
+            while tasks.try_join_next().is_some() {}
+            tasks.spawn(task);
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.tasks.lock().is_none()
+    }
+
+    pub fn close(&self) {
+        let tasks = self.tasks.lock().take();
+        drop(tasks);
+        self.calls.close();
+        self.writers.close();
+        self.servers.close();
+    }
+
+    pub fn report_loss(&self, what: impl std::fmt::Display) {
+        self.identity.counters.add(Counter::DataLosses, 1);
+        tracing::error!("Redis has lost data, and events may be gone with it: {what}");
+    }
+
+    async fn pulse(&self) -> Result<()> {
+        let bell = self.names.registry("bell");
+        let listen = command!("HMGET", &bell, Registry::BELL, &*self.identity.service);
+        let asked = Instant::now();
+        let ((seconds, micros), tokens): ((u64, u64), _) =
+            self.servers.query_all(self.servers.slot(&bell), [command!("TIME"), listen]).await?;
+        self.clock.observe(seconds.saturating_mul(1000) + micros / 1000, asked);
+        *self.latency.lock() = Some(asked.elapsed());
+        self.registry.hear(self, tokens).await
+    }
+
+    async fn keep_pulse(self: Arc<Self>) {
+        let mut vital = self.vitals.register("the Redis connection");
+        loop {
+            if vital.report(self.pulse().await).await.is_some() {
+                self.trimmer.trim_due(&self).await;
+                let _ = tokio::time::timeout(PULSE, self.wake.notified()).await;
+            }
+        }
+    }
+
+    async fn follow_sentinel(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(PULSE).await;
+            self.servers.follow_sentinel().await;
+        }
+    }
+}

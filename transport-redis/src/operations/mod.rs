@@ -1,0 +1,147 @@
+//! The operations for people.
+
+mod status;
+mod tail;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
+use postroad_core::{
+    Envelope, Pattern, Result,
+    transport::{Operations, ServiceStatus, StoredDeadLetter},
+};
+
+use crate::{
+    RedisTransport,
+    connection::command,
+    hub::Hub,
+    names::Family,
+    registry::{self, Records, Registry, subscription_field},
+    script,
+    wire::{self, EntryId},
+};
+
+/// Entries read at a time. One may hold a megabyte.
+const PAGE: usize = 16;
+
+#[async_trait]
+impl Operations for RedisTransport {
+    async fn status(&self, service: Option<&str>) -> Result<Vec<ServiceStatus>> {
+        status::of_services(self.hub()?, service).await
+    }
+
+    async fn tail(&self, pattern: &Pattern) -> Result<BoxStream<'static, Result<Envelope>>> {
+        tail::follow(Arc::clone(self.hub()?), pattern.clone()).await
+    }
+
+    async fn dead_letters(
+        &self,
+        service: &str,
+    ) -> Result<BoxStream<'static, Result<StoredDeadLetter>>> {
+        let hub = Arc::clone(self.hub()?);
+        let key = hub.names.dead_letters(service);
+        let last = last_id(&hub, &key).await?;
+        let pages = stream::try_unfold(EntryId::default(), move |first| {
+            let (hub, key) = (Arc::clone(&hub), key.clone());
+            async move {
+                let page = command!("XRANGE", &key, first, last, "COUNT", PAGE);
+                let entries = wire::entries(hub.servers.query(&key, page).await?);
+                let Some(next) = entries.last().map(|entry| entry.id.next()) else {
+                    return Result::<_>::Ok(None);
+                };
+                let letters = entries.into_iter().map(move |entry| {
+                    let letter = wire::decode_dead_letter(&entry, &key);
+                    Ok(StoredDeadLetter { letter, position: entry.id.to_string() })
+                });
+                Ok(Some((stream::iter(letters), next)))
+            }
+        });
+        Ok(pages.try_flatten().boxed())
+    }
+
+    async fn delete_dead_letters(&self, service: &str, positions: &[String]) -> Result<()> {
+        let hub = self.hub()?;
+        let key = hub.names.dead_letters(service);
+        let deletions: Vec<_> =
+            positions.chunks(1000).map(|ids| command!("XDEL", &key, ids)).collect();
+        Ok(hub.servers.query_all(hub.servers.slot(&key), deletions).await?)
+    }
+
+    async fn remove_service(&self, service: &str, pattern: Option<&Pattern>) -> Result<()> {
+        let hub = self.hub()?;
+        let records = Records::read(hub).await?;
+        let patterns = records.services.get(service).cloned().unwrap_or_default();
+        let (removed, kept): (Vec<_>, Vec<_>) =
+            patterns.into_iter().partition(|own| pattern.is_none_or(|pattern| pattern == own));
+        let mut released = Vec::new();
+        for family in records.families.keys() {
+            let stays = pattern.is_some() && family.is_read_by(service, &kept);
+            if family.is_read_by(service, &removed) && !stays {
+                released.extend(forget(hub, family, service).await?.then_some(family));
+            }
+        }
+        // Last, so that a removal that is cut short can be run again.
+        let whole = pattern.is_none().then_some(None);
+        let fields =
+            removed.iter().map(Some).chain(whole).map(|own| subscription_field(service, own));
+        let key = hub.names.registry("subscriptions");
+        let removals: Vec<_> = fields.map(|field| command!("HDEL", &key, field)).collect();
+        hub.servers.query_all::<()>(hub.servers.slot(&key), removals).await?;
+        registry::ring(hub, Registry::BELL).await?;
+
+        hub.registry.records.send_replace(Arc::new(Records::read(hub).await?));
+        released.into_iter().for_each(|family| hub.trimmer.settled(family));
+        hub.trimmer.trim_active(hub).await;
+        Ok(())
+    }
+
+    async fn remove_namespace(&self) -> Result<()> {
+        let hub = self.hub()?;
+        hub.trimmer.forget_all();
+        for slot in hub.servers.one_slot_each().await? {
+            let mut cursor = 0_u64;
+            loop {
+                let scan = command!("SCAN", cursor, "MATCH", hub.names.glob(), "COUNT", 1000);
+                let ((next, keys),): ((u64, Vec<Vec<u8>>),) =
+                    hub.servers.query_all(slot, [scan]).await?;
+                let deletions: Vec<_> = keys.iter().map(|key| command!("UNLINK", key)).collect();
+                hub.servers.query_all::<()>(slot, deletions).await?;
+                cursor = next;
+                if cursor == 0 {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Removes the service's groups from a family, or the whole family if it is the service's own.
+/// Returns whether the family is still there.
+async fn forget(hub: &Hub, family: &Family, service: &str) -> Result<bool> {
+    let keys = hub.names.family(family);
+    let streams = keys.all_streams(registry::shard_count(hub, family, 0).await?);
+    let records = (keys.replicas(service), keys.owners(service), keys.progress(service));
+    hub.servers
+        .query::<()>(keys.stream(), script::call("forget", (records, &streams), service))
+        .await?;
+    if matches!(family, Family::Segment(_)) {
+        return Ok(true);
+    }
+    hub.servers
+        .query::<()>(keys.stream(), command!("UNLINK", keys.meta(), keys.marks(), streams))
+        .await?;
+    let families = hub.names.registry("families");
+    hub.servers.query::<()>(&families, command!("HDEL", &families, family.to_string())).await?;
+    Ok(false)
+}
+
+/// The id of the stream's newest entry, or the lowest id if it has none.
+async fn last_id(hub: &Hub, key: &str) -> Result<EntryId> {
+    let newest = hub.servers.query(key, command!("XREVRANGE", key, "+", "-", "COUNT", 1)).await?;
+    Ok(wire::entries(newest).first().map(|entry| entry.id).unwrap_or_default())
+}

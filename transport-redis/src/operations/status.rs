@@ -1,0 +1,77 @@
+//! What the broker knows of each service.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use postroad_core::{
+    Pattern, Result,
+    transport::{Backlog, ServiceStatus},
+};
+
+use crate::{
+    connection::command,
+    hub::Hub,
+    names::Family,
+    registry::{self, Records, Routes},
+    script,
+};
+
+pub(super) async fn of_services(hub: &Hub, only: Option<&str>) -> Result<Vec<ServiceStatus>> {
+    let mut records = Records::read(hub).await?;
+    // Events may be waiting for a service that has never started, or whose name was mistyped.
+    for family in records.families.keys() {
+        if let Family::Inbox(service) = family {
+            records.services.entry(service.clone()).or_default();
+        }
+    }
+    let mut statuses = Vec::new();
+    for (service, patterns) in &records.services {
+        if only.is_none_or(|only| only == service) {
+            statuses.push(of_service(hub, &records, service, patterns).await?);
+        }
+    }
+    Ok(statuses)
+}
+
+async fn of_service(
+    hub: &Hub,
+    records: &Records,
+    service: &str,
+    patterns: &[Pattern],
+) -> Result<ServiceStatus> {
+    let running = Routes::read(hub, service, &[]).await?;
+    let (mut live_patterns, mut requests) = (BTreeSet::new(), BTreeSet::new());
+    for routes in running.values().map(|json| Routes::from_json(json)) {
+        live_patterns.extend(routes.events);
+        requests.extend(routes.requests);
+    }
+    let live_patterns = Vec::from_iter(live_patterns);
+    let mut backlogs = Vec::new();
+    for family in records.families.keys().filter(|family| family.is_read_by(service, patterns)) {
+        let is_read = !running.is_empty() && family.is_read_by(service, &live_patterns);
+        backlogs.push(backlog(hub, family, service, is_read));
+    }
+    let dead_letters = hub.names.dead_letters(service);
+    Ok(ServiceStatus {
+        service: service.into(),
+        replicas: running.into_keys().collect(),
+        patterns: patterns.to_vec(),
+        live_patterns,
+        requests: requests.into_iter().collect(),
+        backlogs: stream::iter(backlogs).buffered(8).try_collect().await?,
+        dead_letters: hub.servers.query(&dead_letters, command!("XLEN", &dead_letters)).await?,
+    })
+}
+
+async fn backlog(hub: &Hub, family: &Family, service: &str, is_read: bool) -> Result<Backlog> {
+    let keys = hub.names.family(family);
+    let streams = keys.all_streams(registry::shard_count(hub, family, 0).await?);
+    let (unread, in_hand, age): (u64, u64, Option<u64>) =
+        hub.servers.query(keys.stream(), script::call("backlog", streams, service)).await?;
+    let source = match family {
+        Family::Segment(segment) => segment.to_string(),
+        Family::Inbox(_) => "(inbox)".into(),
+        Family::HandOver(_, pattern) => format!("(hand-over {pattern})"),
+    };
+    Ok(Backlog { source, unread, in_hand, age: age.map(Duration::from_millis), is_read })
+}

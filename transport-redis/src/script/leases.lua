@@ -1,0 +1,138 @@
+-- A replica holds its pending entries for as long as it renews its place in the family's hash.
+-- Its consumers are named `pr-REPLICA-EPOCH`, with a new epoch after each doubtful read.
+
+local function replica_of(consumer)
+  return string.match(consumer, '^pr%-(%x+)%-%d+$')
+end
+
+local function consumers_of(stream, group)
+  local consumers = pcall_redis('XINFO', 'CONSUMERS', stream, group)
+  if consumers.err then return nil end
+  for i, consumer in ipairs(consumers) do consumers[i] = record_of(consumer) end
+  return consumers
+end
+
+-- Whether `me` may take the consumer's entries, and whether that is because its replica died.
+local function is_abandoned(consumer, me, live)
+  if consumer.name == me then return false end
+  local replica = replica_of(consumer.name)
+  if consumer.name == RELEASED or replica == replica_of(me) then return true, false end
+  return not live[replica or ''], true
+end
+
+-- KEYS: replicas, owners, meta, streams... ARGV: consumer, group, lease, is stopping, stream expiry.
+function ops.tend()
+  local me, group, lease, expiry = ARGV[2], ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[6])
+  write_despite_maxmemory(KEYS[1])
+  local now = now_millis()
+  local ends = (now + lease) * (ARGV[5] == '1' and -1 or 1)
+  local live, _, was_live = renew(KEYS[1], replica_of(me), ends, now)
+
+  local created, orphaned = {}, {}
+  for i = 4, #KEYS do
+    local stream, has_orphans = KEYS[i], false
+    local consumers = consumers_of(stream, group)
+    if not consumers then
+      call('XGROUP', 'CREATE', stream, group, '0', 'MKSTREAM')
+      created[#created + 1] = i - 4
+    end
+    for _, consumer in ipairs(consumers or {}) do
+      if is_abandoned(consumer, me, live) then
+        -- Deleting a consumer discards its pending entries, so only an empty one goes.
+        if consumer.pending == 0 then call('XGROUP', 'DELCONSUMER', stream, group, consumer.name) end
+        has_orphans = has_orphans or consumer.pending > 0
+      end
+    end
+    if has_orphans then orphaned[#orphaned + 1] = i - 4 end
+    if expiry > 0 and call('PTTL', stream) < expiry * 0.99 then call('PEXPIRE', stream, expiry) end
+  end
+
+  local staying, owners = {}, {}
+  for replica, its_end in pairs(live) do
+    if its_end > 0 then staying[#staying + 1] = replica end
+  end
+  for shard, owner in pairs(record_of(call('HGETALL', KEYS[2]))) do
+    if live[owner] then
+      owners[#owners + 1] = shard
+      owners[#owners + 1] = owner
+    end
+  end
+  return { now, was_live, created, orphaned, call('HGET', KEYS[3], 'shards') or 0, staying, owners }
+end
+
+-- Takes abandoned entries. An entry's delivery count is one more than its holders that died.
+-- KEYS: replicas, progress, stream. ARGV: consumer, group, most entries, most bytes.
+function ops.adopt()
+  local stream, me, group = KEYS[3], ARGV[2], ARGV[3]
+  local most, bytes_left = tonumber(ARGV[4]), tonumber(ARGV[5])
+  write_despite_maxmemory(KEYS[2])
+  local live = live_replicas(KEYS[1], now_millis())
+  local consumers = consumers_of(stream, group)
+  if not consumers or not live[replica_of(me)] then return redis.error_reply('NOGROUP the lease is lost') end
+
+  local adopted, vanished = {}, 0
+  for _, consumer in ipairs(consumers) do
+    local abandoned, died = is_abandoned(consumer, me, live)
+    if abandoned and consumer.pending > 0 then
+      for _, pending in ipairs(call('XPENDING', stream, group, '-', '+', most + 1, consumer.name)) do
+        if #adopted + vanished >= most or bytes_left <= 0 then return { 1, vanished, adopted } end
+        local id, count = pending[1], math.max(pending[4], 1) + (died and 1 or 0)
+        local entry = call('XCLAIM', stream, group, me, 0, id, 'RETRYCOUNT', count)[1]
+        if entry and entry[2] then
+          adopted[#adopted + 1] = { entry, count - 1, call('HGET', KEYS[2], stream .. ' ' .. id) }
+          for _, field in ipairs(entry[2]) do bytes_left = bytes_left - #field end
+        else
+          call('XACK', stream, group, id)
+          call('HDEL', KEYS[2], stream .. ' ' .. id)
+          vanished = vanished + 1
+        end
+      end
+    end
+  end
+  return { 0, vanished, adopted }
+end
+
+-- KEYS: progress, stream. ARGV: replica, group, then an action, an id and a record for each entry.
+function ops.settle()
+  local progress, stream, replica, group = KEYS[1], KEYS[2], ARGV[2], ARGV[3]
+  write_despite_maxmemory(progress)
+  local owns_whole_group = string.find(group, '@', 1, true)
+  for i = 4, #ARGV, 3 do
+    local action, id, field = ARGV[i], ARGV[i + 1], stream .. ' ' .. ARGV[i + 1]
+    if action == 'done' then
+      if call('XACK', stream, group, id) == 1 then call('HDEL', progress, field) end
+    else
+      local pending = pcall_redis('XPENDING', stream, group, id, id, 1)[1]
+      if pending and (owns_whole_group or replica_of(pending[2]) == replica) then
+        if ARGV[i + 2] ~= '' then call('HSET', progress, field, ARGV[i + 2]) end
+        if action == 'release' then call('XCLAIM', stream, group, RELEASED, 0, id, 'JUSTID') end
+      end
+    end
+  end
+  return 1
+end
+
+-- Releases all that a replica has, and removes its names.
+-- KEYS: replicas, streams... ARGV: replica, group.
+function ops.leave()
+  local replica, group = ARGV[2], ARGV[3]
+  call('HDEL', KEYS[1], replica)
+  for i = 2, #KEYS do
+    for _, consumer in ipairs(consumers_of(KEYS[i], group) or {}) do
+      if replica_of(consumer.name) == replica then
+        for _, pending in ipairs(call('XPENDING', KEYS[i], group, '-', '+', consumer.pending, consumer.name)) do
+          call('XCLAIM', KEYS[i], group, RELEASED, 0, pending[1], 'JUSTID')
+        end
+        call('XGROUP', 'DELCONSUMER', KEYS[i], group, consumer.name)
+      end
+    end
+  end
+  return 1
+end
+
+-- KEYS: dead letters. ARGV: fields and values.
+function ops.bury()
+  call('XDEL', KEYS[1], '0-0') -- As write_despite_maxmemory, for a stream.
+  return call('XADD', KEYS[1], '*', unpack(ARGV, 2))
+end
+

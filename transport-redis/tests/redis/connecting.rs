@@ -1,0 +1,78 @@
+//! Logging in, TLS, and servers that a start must refuse.
+
+use postroad::ErrorKind;
+use postroad_testbed::{Port, Redis, RedisCluster};
+
+use crate::shop::{Handled, sender, shop, use_everything};
+
+async fn start_error(url: &str) -> String {
+    sender(url).start().await.unwrap_err().to_string()
+}
+
+async fn works(url: &str) {
+    let handled = Handled::default();
+    let app = shop(url, &handled).await;
+    use_everything(&app, &handled, 0..200).await;
+    app.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn no_broker_fails_the_start_and_names_the_address() {
+    let port = Port::reserve();
+    let address = format!("127.0.0.1:{port}");
+    let error = start_error(&format!("redis://:hunter2@{address}")).await;
+    assert!(error.contains(&address) && !error.contains("hunter2"), "{error}");
+}
+
+#[tokio::test]
+async fn a_password_and_a_database_are_used() {
+    let redis = Redis::start();
+    redis.cli(["CONFIG", "SET", "requirepass", "p@ss/word"]);
+    assert!(start_error(&redis.url()).await.contains("needs a password"));
+    let error = start_error(&format!("redis://:hunter2@{}", redis.address())).await;
+    assert!(error.contains("password is wrong") && !error.contains("hunter2"), "{error}");
+    works(&format!("redis://:p%40ss%2Fword@{}/3", redis.address())).await;
+    let keyspace = redis.cli(["--no-auth-warning", "-a", "p@ss/word", "INFO", "keyspace"]);
+    assert!(keyspace.contains("db3:") && !keyspace.contains("db0:"), "{keyspace}");
+}
+
+#[tokio::test]
+async fn the_documented_permissions_are_enough() {
+    let manual = include_str!("../../../docs/redis.md");
+    let rule = manual.split("ACL SETUSER ").nth(1).unwrap().split("```").next().unwrap();
+    let redis = Redis::start();
+    assert_eq!(redis.cli(["ACL", "SETUSER"].into_iter().chain(rule.split_whitespace())), "OK");
+    let url = format!("redis://postroad:PASSWORD@{}", redis.address());
+    works(&url).await;
+    let app = sender(&url).start().await.unwrap();
+    let transport = app.client().outlet().unwrap().transport().clone();
+    transport.probe().await.unwrap();
+    transport.operations().unwrap().remove_service("shop", None).await.unwrap();
+    transport.operations().unwrap().remove_namespace().await.unwrap();
+    assert_eq!(redis.cli(["ACL", "LOG"]), "");
+}
+
+#[tokio::test]
+async fn tls_checks_the_certificate() {
+    let redis = Redis::tls();
+    let url = format!("rediss://{}", redis.address());
+    let error = start_error(&url).await;
+    assert!(error.contains("certificate"), "{error}");
+    assert!(start_error(&format!("{url}?ca=/no/such.pem")).await.contains("option `ca`"));
+    works(&format!("{url}?ca={}", redis.ca_path().display())).await;
+}
+
+#[tokio::test]
+async fn a_policy_that_deletes_streams_is_refused_unless_accepted() {
+    let redis = Redis::with_args(["--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru"]);
+    let error = sender(&redis.url()).start().await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidConfig);
+    assert!(error.message().contains("allkeys-lru"), "{error}");
+    works(&format!("{}?allow_eviction=true", redis.url())).await;
+}
+
+#[tokio::test]
+async fn a_cluster_node_asks_for_the_cluster_scheme() {
+    let cluster = RedisCluster::start();
+    assert!(start_error(&cluster.nodes()[0].url()).await.contains("redis+cluster://"));
+}

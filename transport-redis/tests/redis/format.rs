@@ -1,0 +1,57 @@
+//! Entries as other programs see and write them.
+
+use postroad_testbed::Redis;
+
+use crate::shop::{Handled, dead_letters, sender, shop};
+
+const ORDERS: &str = "postroad:events:{order}";
+
+#[tokio::test]
+async fn a_plain_entry_is_an_event() {
+    let (redis, handled) = (Redis::start(), Handled::default());
+    let id = redis.cli(["XADD", ORDERS, "*", "subject", "order.placed", "data", "0"]);
+    let full = ["subject", "order.placed", "data", "1", "id", "mine", "source", "cron", "key", "k"];
+    redis.cli(["XADD", ORDERS, "*"].into_iter().chain(full));
+    redis.cli(["HSETNX", "postroad:registry:{postroad}:families", "events order", "0"]);
+    let _app = shop(&redis.url(), &handled).await;
+    handled.wait_for(0..2).await;
+    let mut events = handled.all();
+    events.sort_by_key(|(number, _)| *number);
+    assert_eq!(events[0].1.id().to_string(), format!("{ORDERS}:{id}"));
+    let second = &events[1].1;
+    assert_eq!(
+        (&*second.id().to_string(), second.source(), second.key()),
+        ("mine", "cron", Some("k"))
+    );
+}
+
+#[tokio::test]
+async fn entries_that_cannot_be_delivered_become_dead_letters() {
+    let (redis, handled) = (Redis::start(), Handled::default());
+    let app = shop(&redis.url(), &handled).await;
+    redis.cli(["XADD", ORDERS, "*", "postroad", "\x02from the future"]);
+    redis.cli(["XADD", ORDERS, "*", "subject", "other.placed", "data", "0"]);
+    let requests = "postroad:calls:{order}:order.double";
+    redis.cli(["XADD", requests, "*", "postroad", "\x01", "reply", "elsewhere"]);
+    let errors: Vec<_> =
+        dead_letters(&app, 3).await.into_iter().map(|letter| letter.error).collect();
+    for cause in ["version is unknown", "does not belong", "no replica id"] {
+        assert!(errors.iter().any(|error| error.contains(cause)), "{cause} not in {errors:?}");
+    }
+    assert!(handled.all().is_empty());
+    assert_eq!(redis.cli(["KEYS", "*elsewhere*"]), "");
+    assert_eq!(app.client().send::<u32>("order.double", &2).await.unwrap(), 4);
+}
+
+#[tokio::test]
+async fn queued_events_share_entries_unless_the_batch_is_one() {
+    for (options, entries) in [("", "10"), ("?batch=1", "320")] {
+        let redis = Redis::start();
+        let client = sender(&format!("{}{options}", redis.url())).start().await.unwrap().client();
+        // One thread, so that all are queued before the writer runs.
+        let emits = (0..320).map(|number| client.emit("order.placed", &number).into_future());
+        tokio::task::unconstrained(futures::future::try_join_all(emits)).await.unwrap();
+        let stored = redis.cli(["XLEN", ORDERS]);
+        assert_eq!(stored, entries);
+    }
+}

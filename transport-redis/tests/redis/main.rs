@@ -1,0 +1,7 @@
+//! The Redis transport on real servers.
+
+mod connecting;
+mod failover;
+mod format;
+mod memory;
+mod shop;
