@@ -3,12 +3,16 @@
 mod app;
 mod from_url;
 mod health;
+#[cfg(feature = "http")]
+mod http;
+pub mod metrics;
 mod signal;
 pub mod testing;
 
 pub use app::{App, AppBuilder};
 pub use from_url::transport;
 pub use health::{Health, Lifecycle, Monitor};
+pub use metrics::Metrics;
 pub use signal::stop_signal;
 
 pub use postroad_core::{
@@ -21,7 +25,8 @@ pub use postroad_core::{Event, Request, Schema, subject};
 #[cfg(feature = "asyncapi")]
 pub use postroad_interceptors::AsyncApi;
 pub use postroad_interceptors::{
-    Endpoint, Handler, Next, Router, Routes, absolute, batch, from_fn,
+    BreakerSettings, BreakerState, BreakerStatus, Endpoint, Handler, Next, Router, Routes,
+    absolute, batch, from_fn,
 };
 
 #[cfg(feature = "kafka")]

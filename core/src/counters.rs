@@ -5,13 +5,17 @@ use std::sync::{
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
+use parking_lot::Mutex;
+
+use crate::{HandlerRuns, Histogram, engine::Route};
+
 /// Something that the client, the engine or a transport counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Counter {
-    /// Events that the broker confirmed.
+    /// Emits that the broker confirmed. An outbox counts its own.
     Emitted,
-    /// Events that the broker did not confirm.
+    /// Emits that the broker did not confirm, or that the circuit breaker refused.
     EmitFailures,
     /// Calls made.
     Calls,
@@ -51,24 +55,60 @@ pub enum Counter {
     InHand,
 }
 
-/// The values of every [`Counter`]. Clones share them.
-#[derive(Clone, Debug, Default)]
-pub struct Counters(Arc<[Cell; Counter::InHand as usize + 1]>);
+/// The values of every [`Counter`], and the durations of handlers and calls. Clones share them.
+#[derive(Clone, Debug)]
+pub struct Counters(Option<Arc<Values>>);
+
+#[derive(Debug, Default)]
+struct Values {
+    cells: [Cell; Counter::InHand as usize + 1],
+    calls: Histogram,
+    handlers: Mutex<Vec<Arc<HandlerRuns>>>,
+}
 
 /// A cache line each, as senders and the engine count from different threads.
 #[derive(Debug, Default)]
 #[repr(align(64))]
 struct Cell(AtomicU64);
 
+impl Default for Counters {
+    fn default() -> Self {
+        Self(Some(Arc::default()))
+    }
+}
+
 impl Counters {
+    /// Counters that record nothing.
+    pub fn off() -> Self {
+        Self(None)
+    }
+
     /// Raises `counter`.
     pub fn add(&self, counter: Counter, amount: u64) {
-        self.0[counter as usize].0.fetch_add(amount, Relaxed);
+        if let Some(values) = &self.0 {
+            values.cells[counter as usize].0.fetch_add(amount, Relaxed);
+        }
     }
 
     /// The present value of `counter`.
     pub fn get(&self, counter: Counter) -> u64 {
-        self.0[counter as usize].0.load(Relaxed)
+        self.0.as_ref().map_or(0, |values| values.cells[counter as usize].0.load(Relaxed))
+    }
+
+    /// How long calls took, from the request to the reply, error or timeout.
+    pub fn call_durations(&self) -> Option<&Histogram> {
+        self.0.as_ref().map(|values| &values.calls)
+    }
+
+    /// The runs of each handler.
+    pub fn handlers(&self) -> Vec<Arc<HandlerRuns>> {
+        self.0.as_ref().map(|values| values.handlers.lock().clone()).unwrap_or_default()
+    }
+
+    pub(crate) fn add_handler(&self, route: &Route) -> Option<Arc<HandlerRuns>> {
+        let runs = Arc::new(HandlerRuns::new(route.clone()));
+        self.0.as_ref()?.handlers.lock().push(Arc::clone(&runs));
+        Some(runs)
     }
 
     pub(crate) fn change_in_hand(&self, from: usize, to: usize) {

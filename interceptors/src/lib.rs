@@ -1,11 +1,13 @@
-//! Postroad's tower layers: routing, tracing, metrics and the circuit breaker.
+//! Postroad's tower layers: routing, tracing and the circuit breaker.
 //!
 //! Services depend on the `postroad` crate, which re-exports these.
 
+mod breaker;
 mod from_fn;
 mod layers;
 mod router;
 
+pub use breaker::{BreakerSettings, BreakerState, BreakerStatus, CircuitBreaker};
 pub use from_fn::{FromFn, Next, from_fn};
 pub use layers::{Layers, MessageLayer};
 #[cfg(feature = "asyncapi")]

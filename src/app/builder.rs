@@ -3,17 +3,19 @@
 use std::{sync::Arc, time::Duration};
 
 use postroad_core::{
-    Attempts, Backoff, Client, Component, DEFAULT_TRANSPORT, Error, ErrorKind, HandlerError,
-    Inbound, Outbound, Outlet, Result, Settings, StartFrom,
+    Attempts, Backoff, Client, Component, Counters, DEFAULT_TRANSPORT, Error, ErrorKind,
+    HandlerError, Inbound, Outbound, Outlet, Result, Settings, StartFrom,
     transport::{DynTransport, Identity, IntoTransport},
 };
-use postroad_interceptors::{Layers, MessageLayer, Router, Routes};
+use postroad_interceptors::{
+    BreakerSettings, CircuitBreaker, Layers, MessageLayer, Router, Routes,
+};
 
 use super::{
     App,
     lifecycle::{Hook, Parts},
 };
-use crate::Monitor;
+use crate::{Monitor, health::Watched};
 
 /// Describes an [`App`]. The order of calls matters only among layers and among hooks.
 #[must_use = "an app does nothing until `start` is awaited"]
@@ -27,6 +29,10 @@ pub struct AppBuilder {
     components: Vec<Arc<dyn Component>>,
     start_hooks: Vec<Hook>,
     stop_hooks: Vec<Hook>,
+    metrics: bool,
+    breaker: Option<BreakerSettings>,
+    #[cfg(feature = "http")]
+    health_address: Option<String>,
 }
 
 macro_rules! setters {
@@ -51,6 +57,10 @@ impl AppBuilder {
             components: Vec::new(),
             start_hooks: Vec::new(),
             stop_hooks: Vec::new(),
+            metrics: true,
+            breaker: Some(BreakerSettings::default()),
+            #[cfg(feature = "http")]
+            health_address: None,
         }
     }
 
@@ -117,6 +127,26 @@ impl AppBuilder {
         self
     }
 
+    /// Serves the [health and metrics endpoints](Monitor::router) at `address`, such as
+    /// `0.0.0.0:9090`, from before the app connects until after it has closed.
+    #[cfg(feature = "http")]
+    pub fn health_server(mut self, address: impl std::fmt::Display) -> Self {
+        self.health_address = Some(address.to_string());
+        self
+    }
+
+    /// Whether to count messages and time handlers and calls. Default: `true`.
+    pub fn metrics(mut self, on: bool) -> Self {
+        self.metrics = on;
+        self
+    }
+
+    /// Tunes each transport's circuit breaker, or with `None` removes it.
+    pub fn circuit_breaker(mut self, settings: impl Into<Option<BreakerSettings>>) -> Self {
+        self.breaker = settings.into();
+        self
+    }
+
     /// Replaces every setting.
     pub fn settings(mut self, settings: Settings) -> Self {
         self.settings = settings;
@@ -141,7 +171,8 @@ impl AppBuilder {
 
     /// Checks the description, connects, runs the start hooks and begins to listen.
     pub async fn start(self) -> Result<App> {
-        let client = self.client()?;
+        let watched = self.outlets()?;
+        let client = Client::new(watched.iter().map(|watched| watched.outlet.clone()));
         let table = self.router.resolve()?;
         for (transport, route) in table.routes() {
             client.transport(transport).outlet().map_err(|error| {
@@ -152,9 +183,13 @@ impl AppBuilder {
             })?;
         }
         let stack = self.inbound.wrap(table.stack());
-        let monitor = Monitor::new(client.clone());
+        let monitor = Monitor::new(&self.service, watched, self.components.clone());
         let mut parts = Parts::new(client.clone(), monitor.clone(), self.settings.handler_timeout);
         let started = async {
+            #[cfg(feature = "http")]
+            if let Some(address) = &self.health_address {
+                parts.health_server = Some(crate::http::Server::start(address, &monitor).await?);
+            }
             parts.connect().await?;
             parts.start_components(self.components).await?;
             parts.run_start_hooks(self.start_hooks).await?;
@@ -170,18 +205,18 @@ impl AppBuilder {
         }
     }
 
-    fn client(&self) -> Result<Client> {
+    fn outlets(&self) -> Result<Vec<Watched>> {
         if self.service.is_empty() {
             let fix = "the app has no service name: pass one to `App::builder`";
             return Err(Error::new(ErrorKind::InvalidConfig, fix));
         }
         let identity = Identity::new(&self.service, self.settings.clone())?;
-        let mut outlets = Vec::<Outlet>::new();
+        let mut outlets = Vec::<Watched>::new();
         for (name, transport) in &self.transports {
             let same = |outlet: &&Outlet| {
                 outlet.name() == name || Arc::ptr_eq(outlet.transport(), transport)
             };
-            if let Some(other) = outlets.iter().find(same) {
+            if let Some(other) = outlets.iter().map(|watched| &watched.outlet).find(same) {
                 let other = other.name();
                 return Err(Error::new(
                     ErrorKind::InvalidConfig,
@@ -193,9 +228,32 @@ impl AppBuilder {
             }
             // Each has its own replica id, since two transports may lead to one broker.
             let identity = Identity::new(&identity.service, identity.settings.clone())?;
-            let layers = |bottom| self.outbound.wrap(bottom);
-            outlets.push(Outlet::new(name, Arc::clone(transport), identity, layers));
+            outlets.push(self.outlet(name, transport, identity)?);
         }
-        Ok(Client::new(outlets))
+        Ok(outlets)
+    }
+
+    /// The breaker is the lowest layer, so that the user's see its refusals.
+    fn outlet(
+        &self,
+        name: &str,
+        transport: &DynTransport,
+        mut identity: Identity,
+    ) -> Result<Watched> {
+        if !self.metrics {
+            identity.counters = Counters::off();
+        }
+        let breaker = |settings| CircuitBreaker::new(settings, name, transport, &identity);
+        let breaker = self.breaker.map(breaker).transpose()?;
+        let outlet = Outlet::new(name, Arc::clone(transport), identity, |mut stack| {
+            if let Some(breaker) = &breaker {
+                stack = breaker.wrap(stack);
+            }
+            self.outbound.wrap(stack)
+        });
+        if let Some(breaker) = breaker.clone() {
+            outlet.watch_outcomes(move |error| breaker.record(error));
+        }
+        Ok(Watched::new(outlet, breaker))
     }
 }

@@ -11,6 +11,7 @@ use postroad_core::{
     engine::{Engine, EngineParts, RouteKind, SoloTurn},
 };
 use postroad_interceptors::RouteTable;
+use tokio::task::JoinSet;
 
 use crate::{Lifecycle, Monitor};
 
@@ -26,16 +27,34 @@ pub(super) struct Parts {
     components: Vec<Arc<dyn Component>>,
     engines: Vec<Engine>,
     stop_hooks: Vec<Hook>,
+    backlog_polls: JoinSet<()>,
+    #[cfg(feature = "http")]
+    pub health_server: Option<crate::http::Server>,
 }
 
 impl Parts {
     pub fn new(client: Client, monitor: Monitor, hook_timeout: Duration) -> Self {
-        let (connected, components, engines, stop_hooks) = Default::default();
-        Self { client, monitor, hook_timeout, connected, components, engines, stop_hooks }
+        let (connected, components, engines, stop_hooks, backlog_polls) = Default::default();
+        Self {
+            client,
+            monitor,
+            hook_timeout,
+            connected,
+            components,
+            engines,
+            stop_hooks,
+            backlog_polls,
+            #[cfg(feature = "http")]
+            health_server: None,
+        }
     }
 
     /// Whether the app does more than send.
     pub fn has_work(&self) -> bool {
+        #[cfg(feature = "http")]
+        if self.health_server.is_some() {
+            return true;
+        }
         !(self.engines.is_empty() && self.components.is_empty() && self.stop_hooks.is_empty())
     }
 
@@ -88,6 +107,7 @@ impl Parts {
                 let parts =
                     EngineParts { client, transport: transport.into(), routes, stack, solo_turn };
                 self.engines.push(Engine::start(parts).await?);
+                self.backlog_polls.spawn(self.monitor.clone().poll_backlog(transport.into()));
             }
         }
         self.stop_hooks = stop_hooks;
@@ -104,8 +124,14 @@ impl Parts {
                 first_error.and(run_hook("stop", hook, &self.client, self.hook_timeout).await);
         }
         join_all(self.components.iter().map(|component| component.stop())).await;
+        drop(self.backlog_polls);
+        self.monitor.retire_breakers();
         let closed = join_all(self.connected.iter().map(Outlet::close)).await;
         self.monitor.enter(Lifecycle::Stopped);
+        #[cfg(feature = "http")]
+        if let Some(server) = self.health_server {
+            server.stop().await;
+        }
         closed.into_iter().fold(first_error, Result::and)
     }
 }

@@ -9,7 +9,7 @@ use postroad_core::{Client, Result};
 
 pub use builder::AppBuilder;
 
-use crate::{Health, Monitor, stop_signal};
+use crate::{Health, Metrics, Monitor, stop_signal};
 use lifecycle::Parts;
 
 /// A running replica of a service.
@@ -44,6 +44,17 @@ impl App {
     /// A handle that goes on reporting while the app stops.
     pub fn monitor(&self) -> Monitor {
         self.monitor.clone()
+    }
+
+    /// What the app has sent and handled so far.
+    pub fn metrics(&self) -> Metrics {
+        self.monitor.metrics()
+    }
+
+    /// Where the [health server](AppBuilder::health_server) listens, if the app has one.
+    #[cfg(feature = "http")]
+    pub fn health_address(&self) -> Option<std::net::SocketAddr> {
+        self.parts.as_ref()?.health_server.as_ref().map(crate::http::Server::address)
     }
 
     /// Runs until SIGTERM or SIGINT, then stops cleanly.

@@ -3,7 +3,7 @@
 use std::{
     fmt,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::Poll,
@@ -12,7 +12,10 @@ use std::{
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::{sync::oneshot, time::timeout_at};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, timeout_at},
+};
 use tower::BoxError;
 
 use crate::{
@@ -110,7 +113,10 @@ struct Port {
     transport: DynTransport,
     identity: Identity,
     closed: AtomicBool,
+    watcher: OnceLock<Watcher>,
 }
+
+type Watcher = Box<dyn Fn(Option<&Error>) + Send + Sync>;
 
 impl Outlet {
     /// An outlet over `transport`. `layers` wraps the service that writes to it.
@@ -120,7 +126,8 @@ impl Outlet {
         identity: Identity,
         layers: impl FnOnce(Stack<Outbound>) -> Stack<Outbound>,
     ) -> Self {
-        let port = Arc::new(Port { transport, identity, closed: false.into() });
+        let port =
+            Arc::new(Port { transport, identity, closed: false.into(), watcher: OnceLock::new() });
         let bottom = Arc::clone(&port);
         let stack = layers(Stack::from_fn(move |message: Outbound| {
             let port = Arc::clone(&bottom);
@@ -149,9 +156,19 @@ impl Outlet {
         &self.0.port.identity
     }
 
-    /// Emits an event as it is, past the layers. Events keep the order of their first polls.
+    /// Tells `watcher` how the transport answered each emit and call that came through the layers:
+    /// with its error, or with `None`. Unlike a layer it adds no future to a message.
+    ///
+    /// An outlet has one watcher, the first that it is given.
+    pub fn watch_outcomes(&self, watcher: impl Fn(Option<&Error>) + Send + Sync + 'static) {
+        let _ = self.0.port.watcher.set(Box::new(watcher));
+    }
+
+    /// Emits an event as it is, past the layers and uncounted. Events keep the order of their
+    /// first polls.
     pub async fn emit(&self, event: Envelope) -> Result<()> {
-        self.0.port.emit(event, None).await.map(drop)
+        self.0.port.admit(&event)?;
+        self.transport().emit(event).await
     }
 
     /// Refuses later messages with `SHUTDOWN`, and destroys the transport.
@@ -173,6 +190,12 @@ impl Port {
         envelope.check(self.identity.settings.max_message_size)
     }
 
+    fn report(&self, error: Option<&Error>) {
+        if let Some(watcher) = self.watcher.get() {
+            watcher(error);
+        }
+    }
+
     fn stage(&self, event: Envelope, arrival: Option<Arrival>) -> Reply {
         event.check(self.identity.settings.max_message_size)?;
         Arrival::announce(arrival, Some(event));
@@ -190,6 +213,7 @@ impl Port {
         };
         let counter = if written.is_ok() { Counter::Emitted } else { Counter::EmitFailures };
         self.identity.counters.add(counter, 1);
+        self.report(written.as_ref().err());
         written.map(|()| Bytes::new())
     }
 
@@ -199,13 +223,19 @@ impl Port {
         let deadline = *request.deadline.get_or_insert_with(|| after(settings.call_timeout));
         let subject = request.subject.clone();
         counters.add(Counter::Calls, 1);
-        let Ok(reply) = timeout_at(deadline, self.transport.send(request)).await else {
+        let timer = counters.call_durations().map(|durations| (durations, Instant::now()));
+        let reply = timeout_at(deadline, self.transport.send(request)).await;
+        if let Some((durations, started)) = timer {
+            durations.record(started.elapsed());
+        }
+        let Ok(reply) = reply else {
             counters.add(Counter::CallTimeouts, 1);
             let why = format_args!("no reply to {subject} came in time");
             return Err(Error::new(ErrorKind::Timeout, why));
         };
         counters
             .add(if reply.is_ok() { Counter::CallsSucceeded } else { Counter::CallFailures }, 1);
+        self.report(reply.as_ref().err());
         reply
     }
 }

@@ -70,7 +70,7 @@ impl Engine {
         let outlet = client.transport(transport).outlet()?.clone();
         let (mut event_routes, mut request_routes) = (Vec::new(), Vec::new());
         for route in routes {
-            let bound = BoundRoute::new(route, client.clone(), &outlet.identity().settings)?;
+            let bound = BoundRoute::new(route, client.clone(), outlet.identity())?;
             match bound.route.kind {
                 RouteKind::Event => event_routes.push(bound),
                 RouteKind::Request => {

@@ -9,7 +9,7 @@ use super::{
     Inbound, Wiring,
     read_ahead::ReadAhead,
     route::BoundRoute,
-    runner::{LEASE_CHECK, Outcome, Pace, Ran, Report, Runner, Started, TIME_SLICE, Task},
+    runner::{LEASE_CHECK, Pace, Ran, Report, Runner, Started, TIME_SLICE, Task},
 };
 use crate::{
     Counter, Error, ErrorKind,
@@ -123,7 +123,7 @@ impl Dispatcher {
         }
         let message = Inbound::new(Arc::clone(&request.envelope), Arc::clone(&self.route), 1);
         match self.runner.start(self.running.vacant_key(), message, &mut self.pace, now) {
-            Started::Ended(outcome) => self.answer(request, outcome),
+            Started::Ended(ran) => self.answer(request, ran),
             Started::Running(task) => {
                 self.read_ahead.running.add(size);
                 self.running.insert((task, request));
@@ -135,9 +135,9 @@ impl Dispatcher {
         let (_, request) = self.running.remove(report.token);
         let size = request.envelope.size();
         self.read_ahead.running.remove(size);
-        if let Some(Ran { outcome, computed }) = report.result {
-            computed.inspect(|&computed| self.pace.record(computed));
-            return self.answer(request, outcome);
+        if let Some(ran) = report.result {
+            ran.computed.inspect(|&computed| self.pace.record(computed));
+            return self.answer(request, ran);
         }
         self.read_ahead.leave(size);
         // After a lease that was simply lost, another replica runs the call and answers it.
@@ -148,12 +148,13 @@ impl Dispatcher {
         }
     }
 
-    fn answer(&mut self, request: Delivery, outcome: Outcome) {
+    fn answer(&mut self, request: Delivery, ran: Ran) {
+        self.route.record(&ran);
         let Delivery { envelope, receipt, .. } = request;
         self.read_ahead.leave(envelope.size());
         let Identity { service, settings, counters, .. } = self.identity();
         let limit = settings.max_message_size;
-        let reply = match outcome {
+        let reply = match ran.outcome {
             Ok(payload) => check_size("the reply", payload.len(), limit).map(|()| payload),
             Err(failure) => Err(match failure.public() {
                 Some(own) => check_size("the handler's error", own.to_json().len(), limit)

@@ -12,8 +12,12 @@ use smol_str::SmolStr;
 use tokio_util::sync::CancellationToken;
 
 use super::BatchLimits;
+use super::runner::Ran;
+#[cfg(doc)]
+use crate::Settings;
 use crate::{
-    Attempts, Backoff, Client, Error, Pattern, Result, Settings, settings::check_handling,
+    Attempts, Backoff, Client, Error, HandlerRuns, Pattern, Result, settings::check_handling,
+    transport::Identity,
 };
 
 /// One handler and what it handles.
@@ -77,13 +81,14 @@ pub(super) struct BoundRoute {
     pub backoff: Backoff,
     pub timeout: Duration,
     pub concurrency: usize,
+    runs: Option<Arc<HandlerRuns>>,
     /// Cancelled when the dispatcher of events begins to drain.
     pub stopping: CancellationToken,
 }
 
 impl BoundRoute {
-    pub fn new(route: Route, client: Client, app: &Settings) -> Result<Arc<Self>> {
-        let own = &route.settings;
+    pub fn new(route: Route, client: Client, identity: &Identity) -> Result<Arc<Self>> {
+        let (own, app) = (&route.settings, &identity.settings);
         let attempts = own.attempts.unwrap_or(app.attempts);
         let backoff = own.backoff.unwrap_or(app.backoff);
         let timeout = own.timeout.unwrap_or(app.handler_timeout);
@@ -93,6 +98,14 @@ impl BoundRoute {
             Error::new(error.kind(), format_args!("route {}: {}", route.pattern, error.message()))
         })?;
         let stopping = CancellationToken::new();
-        Ok(Arc::new(Self { route, client, attempts, backoff, timeout, concurrency, stopping }))
+        let runs = identity.counters.add_handler(&route);
+        let bound = Self { route, client, attempts, backoff, timeout, concurrency, runs, stopping };
+        Ok(Arc::new(bound))
+    }
+
+    pub fn record(&self, ran: &Ran) {
+        if let Some(runs) = &self.runs {
+            runs.record(ran.took, ran.outcome.is_err());
+        }
     }
 }

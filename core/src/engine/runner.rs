@@ -62,10 +62,11 @@ pub(super) struct Ran {
     pub outcome: Outcome,
     /// How long its first poll took, if it had that in its own task.
     pub computed: Option<Duration>,
+    pub took: Duration,
 }
 
 pub(super) enum Started {
-    Ended(Outcome),
+    Ended(Ran),
     Running(Task),
 }
 
@@ -97,12 +98,15 @@ impl<T: From<Ran> + Send + 'static> Runner<T> {
         let (handler, first_poll) =
             poll_first(&self.stack, message, &mut Context::from_waker(Waker::noop()));
         let before = std::mem::replace(now, Instant::now());
-        pace.record(*now - before);
+        let took = *now - before;
+        pace.record(took);
         match first_poll {
-            Poll::Ready(outcome) => Started::Ended(outcome),
+            Poll::Ready(outcome) => Started::Ended(Ran { outcome, computed: None, took }),
             Poll::Pending => Started::Running(self.spawn(
                 token,
-                finish(handler, timeout).map(|outcome| Ran { outcome, computed: None }.into()),
+                finish(handler, timeout).map(move |outcome| {
+                    Ran { outcome, computed: None, took: before.elapsed() }.into()
+                }),
             )),
         }
     }
@@ -137,10 +141,14 @@ pub(super) async fn run(stack: Stack<Inbound>, message: Inbound) -> Ran {
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
     let before = Instant::now();
     let (handler, first_poll) = poll_first(&stack, message, &mut Context::from_waker(&waker));
-    let computed = Some(before.elapsed());
+    let took = before.elapsed();
+    let computed = Some(took);
     match first_poll {
-        Poll::Ready(outcome) => Ran { outcome, computed },
-        Poll::Pending => Ran { outcome: finish(handler, timeout).await, computed },
+        Poll::Ready(outcome) => Ran { outcome, computed, took },
+        Poll::Pending => {
+            let outcome = finish(handler, timeout).await;
+            Ran { outcome, computed, took: before.elapsed() }
+        }
     }
 }
 

@@ -77,7 +77,7 @@ impl Dispatcher {
             return self.end_job(id, false);
         };
         match self.runner.start(id, message, &mut self.handlers[handler].pace, now) {
-            Started::Ended(outcome) => self.ran(id, Ran { outcome, computed: None }),
+            Started::Ended(ran) => self.ran(id, ran),
             Started::Running(task) => self.take_slot(id, handler, task),
         }
     }
@@ -114,11 +114,12 @@ impl Dispatcher {
         }
     }
 
-    pub(super) fn ran(&mut self, id: JobId, Ran { outcome, computed }: Ran) {
+    pub(super) fn ran(&mut self, id: JobId, ran: Ran) {
         let Some(handler) = self.jobs[id].handler else { return };
-        computed.inspect(|&computed| self.handlers[handler].pace.record(computed));
+        self.handlers[handler].route.record(&ran);
+        ran.computed.inspect(|&computed| self.handlers[handler].pace.record(computed));
         self.acquit(id, handler);
-        match outcome {
+        match ran.outcome {
             Ok(_) => {
                 self.count(Counter::EventsHandled);
                 self.end_job(id, true);
