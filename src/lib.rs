@@ -1,5 +1,6 @@
 //! Events and request/reply calls between services, over Redis Streams, Kafka or memory.
 
+mod admin;
 mod app;
 mod from_url;
 mod health;
@@ -9,6 +10,7 @@ pub mod metrics;
 mod signal;
 pub mod testing;
 
+pub use admin::{Admin, DeadLetterFilter, DeadLetterTally};
 pub use app::{App, AppBuilder};
 pub use from_url::transport;
 pub use health::{Health, Lifecycle, Monitor};

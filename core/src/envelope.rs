@@ -73,6 +73,11 @@ impl Envelope {
         Self::received(id, Subject::undecodable(), SmolStr::default(), Self::now(), Some(bytes))
     }
 
+    /// Whether it was made by [`undecodable`](Self::undecodable).
+    pub fn is_undecodable(&self) -> bool {
+        self.subject == Subject::undecodable()
+    }
+
     /// The present, in Unix milliseconds.
     pub fn now() -> u64 {
         let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
