@@ -1,0 +1,192 @@
+//! `postroad tail`, `status` and `service`.
+
+use std::fmt::Display;
+
+use clap::{Args, Subcommand};
+use futures::StreamExt;
+use postroad::{
+    Pattern,
+    transport::{Backlog, ServiceStatus},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    broker::Broker,
+    failure::Outcome,
+    replica::announce_ready,
+    text::{Output, Table, age, counted, json::Line, terminal},
+};
+
+/// Watch events without taking them from anyone
+#[derive(Args)]
+#[command(after_help = "Examples:\n  postroad tail 'order.*'\n  postroad tail '*' | jq .subject")]
+pub struct Tail {
+    /// A subject, in which a * segment stands for one or more segments
+    pattern: String,
+    /// Stop after this many events
+    #[arg(long, value_name = "N")]
+    count: Option<usize>,
+}
+
+impl Tail {
+    pub async fn run(self, broker: &Broker) -> Outcome {
+        let pattern = Pattern::new(&self.pattern)?;
+        broker
+            .with_admin(async |admin| {
+                let events = admin.tail(&pattern).await?.take(self.count.unwrap_or(usize::MAX));
+                let signal = announce_ready()?;
+                let printing =
+                    Output::print_each(events, |event| Line::of_event(&event, None).end());
+                tokio::select! {
+                    printed = printing => printed.map(drop),
+                    () = signal => Ok(()),
+                }
+            })
+            .await
+    }
+}
+
+/// Show services, live replicas, routes, backlog, work in hand and dead letters
+#[derive(Args)]
+#[command(after_help = "Examples:
+  postroad status
+  postroad status --json | jq '.services[] | select(.dead_letters > 0) | .service'")]
+pub struct Status {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Status {
+    pub async fn run(self, broker: &Broker) -> Outcome {
+        let services = broker.with_admin(async |admin| Ok(admin.status().await?)).await?;
+        if self.json {
+            let services: Vec<_> = services.iter().map(as_json).collect();
+            let line =
+                Line::new().field("namespace", &broker.namespace).field("services", services);
+            return Output::print(&line.end()).await;
+        }
+        if services.is_empty() {
+            terminal::note(format_args!(
+                "no service has listened in namespace {}",
+                broker.namespace
+            ));
+            return Ok(());
+        }
+        Output::print(as_table(&services).as_bytes()).await
+    }
+}
+
+fn total(status: &ServiceStatus, part: impl Fn(&Backlog) -> u64) -> u64 {
+    status.backlogs.iter().map(part).sum()
+}
+
+fn names(items: &[impl Display]) -> Vec<String> {
+    items.iter().map(ToString::to_string).collect()
+}
+
+fn as_json(status: &ServiceStatus) -> Value {
+    let backlog = |backlog: &Backlog| {
+        json!({
+            "source": backlog.source,
+            "unread": backlog.unread,
+            "in_hand": backlog.in_hand,
+            "age_ms": backlog.age.map(|age| age.as_millis() as u64),
+            "is_read": backlog.is_read,
+        })
+    };
+    json!({
+        "service": status.service,
+        "replicas": status.replicas,
+        "patterns": names(&status.patterns),
+        "live_patterns": names(&status.live_patterns),
+        "requests": names(&status.requests),
+        "backlog": total(status, |backlog| backlog.unread),
+        "in_hand": total(status, |backlog| backlog.in_hand),
+        "dead_letters": status.dead_letters,
+        "backlogs": status.backlogs.iter().map(backlog).collect::<Vec<_>>(),
+    })
+}
+
+fn as_table(services: &[ServiceStatus]) -> String {
+    let mut table = Table::new([
+        "SERVICE",
+        "REPLICAS",
+        "BACKLOG",
+        "IN HAND",
+        "OLDEST",
+        "DEAD LETTERS",
+        "ROUTES",
+    ]);
+    let mut warnings = String::new();
+    for status in services {
+        let events = status.patterns.iter().map(|pattern| {
+            let is_live = status.live_patterns.contains(pattern);
+            format!("event {pattern}{}", if is_live { "" } else { " (no replica)" })
+        });
+        let mut routes = events.chain(status.requests.iter().map(|name| format!("request {name}")));
+        table.push([
+            status.service.clone(),
+            status.replicas.len().to_string(),
+            total(status, |backlog| backlog.unread).to_string(),
+            total(status, |backlog| backlog.in_hand).to_string(),
+            status.backlogs.iter().filter_map(|backlog| backlog.age).max().map_or("-".into(), age),
+            status.dead_letters.to_string(),
+            routes.next().unwrap_or_default(),
+        ]);
+        for route in routes {
+            let mut row: [String; 7] = Default::default();
+            row[6] = route;
+            table.push(row);
+        }
+        for Backlog { source, unread, in_hand, is_read, .. } in &status.backlogs {
+            if !is_read && unread + in_hand > 0 {
+                let (service, events) = (&status.service, counted(unread + in_hand, "event"));
+                let warning =
+                    format!("{service} has {events} in {source} that no live replica reads");
+                warnings += &format!("warning: {}\n", terminal::one_line(&warning));
+            }
+        }
+    }
+    [table.render(), warnings].join("\n").trim_end().to_owned() + "\n"
+}
+
+/// Forget what has been retired
+#[derive(Subcommand)]
+pub enum Service {
+    /// Forget a retired service or pattern, so that its backlog can be trimmed
+    #[command(after_help = "Examples:
+  postroad service remove old-mailer
+  postroad service remove orders --pattern 'cart.*' --yes")]
+    Remove {
+        /// The service
+        name: String,
+        /// Forget only this pattern
+        #[arg(long)]
+        pattern: Option<String>,
+        /// Do not ask first
+        #[arg(long, short)]
+        yes: bool,
+    },
+}
+
+impl Service {
+    pub async fn run(self, broker: &Broker) -> Outcome {
+        let Self::Remove { name, pattern, yes } = self;
+        let pattern = pattern.as_deref().map(Pattern::new).transpose()?;
+        let what = match &pattern {
+            Some(pattern) => format!("pattern {pattern} of service {name}"),
+            None => format!("service {name}"),
+        };
+        if !yes {
+            terminal::confirm(format_args!("forget {what} and give up its unhandled events"))?;
+        }
+        broker
+            .with_admin(async |admin| match &pattern {
+                Some(pattern) => Ok(admin.remove_pattern(&name, pattern).await?),
+                None => Ok(admin.remove_service(&name).await?),
+            })
+            .await?;
+        Output::print(format!("removed {what}\n").as_bytes()).await
+    }
+}

@@ -1,0 +1,33 @@
+//! Aligned columns.
+
+use super::terminal;
+
+pub struct Table<const COLUMNS: usize> {
+    rows: Vec<[String; COLUMNS]>,
+}
+
+impl<const COLUMNS: usize> Table<COLUMNS> {
+    pub fn new(headings: [&str; COLUMNS]) -> Self {
+        Self { rows: vec![headings.map(String::from)] }
+    }
+
+    pub fn push(&mut self, cells: [String; COLUMNS]) {
+        self.rows.push(cells.map(|cell| terminal::one_line(&cell).into_owned()));
+    }
+
+    pub fn render(&self) -> String {
+        let widths: [usize; COLUMNS] = std::array::from_fn(|column| {
+            self.rows.iter().map(|row| row[column].chars().count()).max().unwrap_or_default()
+        });
+        let mut text = String::new();
+        for row in &self.rows {
+            for (cell, width) in row.iter().zip(widths) {
+                text.push_str(cell);
+                text.extend(std::iter::repeat_n(' ', width + 2 - cell.chars().count()));
+            }
+            text.truncate(text.trim_end_matches(' ').len());
+            text.push('\n');
+        }
+        text
+    }
+}
