@@ -1,0 +1,8 @@
+//! Core against a scripted transport. Random cases are seeded, and a failure names its seed.
+
+mod any_order;
+mod engine;
+mod messages;
+mod ordered;
+mod patterns;
+mod script;
