@@ -51,6 +51,10 @@ impl<M: Message> Stack<M> {
         Self::from_fn(move |message| Box::pin(Arc::clone(&shared).call(message)))
     }
 
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     /// Passes `message` down the stack.
     pub fn run(&self, message: M) -> BoxFuture<'static, Result<Bytes, M::Error>> {
         (self.0)(message)

@@ -7,6 +7,7 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::Poll,
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -19,7 +20,7 @@ use tokio::{
 use tower::BoxError;
 
 use crate::{
-    Counter, Envelope, Error, ErrorKind, Message, Result, Stack,
+    Counter, Envelope, Error, ErrorKind, Message, Result, Stack, Subject,
     settings::after,
     transport::{DynTransport, Identity, Reply},
 };
@@ -106,6 +107,7 @@ struct Layered {
     name: String,
     port: Arc<Port>,
     stack: Stack<Outbound>,
+    has_layers: bool,
 }
 
 /// The bottom of the outbound stack.
@@ -129,7 +131,7 @@ impl Outlet {
         let port =
             Arc::new(Port { transport, identity, closed: false.into(), watcher: OnceLock::new() });
         let bottom = Arc::clone(&port);
-        let stack = layers(Stack::from_fn(move |message: Outbound| {
+        let bare = Stack::from_fn(move |message: Outbound| {
             let port = Arc::clone(&bottom);
             let Outbound { kind, envelope, arrival } = message;
             match kind {
@@ -137,8 +139,10 @@ impl Outlet {
                 OutboundKind::Request => Box::pin(async move { port.call(envelope).await }),
                 OutboundKind::Staged => Box::pin(async move { port.stage(envelope, arrival) }),
             }
-        }));
-        Self(Arc::new(Layered { name: name.into(), port, stack }))
+        });
+        let stack = layers(bare.clone());
+        let has_layers = !stack.is_same(&bare);
+        Self(Arc::new(Layered { name: name.into(), port, stack, has_layers }))
     }
 
     /// The name that routers and clients choose it by.
@@ -178,7 +182,16 @@ impl Outlet {
     }
 
     pub(super) fn run(&self, message: Outbound) -> BoxFuture<'static, Reply> {
-        self.0.stack.run(message)
+        let deadline = message.envelope.deadline.filter(|_| self.0.has_layers);
+        let Some(deadline) = deadline else { return self.0.stack.run(message) };
+        // A layer may hold a call back. This is just after the port's own timeout, which the
+        // layers should get to see.
+        let (port, subject) = (Arc::clone(&self.0.port), message.envelope.subject.clone());
+        let reply = self.0.stack.run(message);
+        Box::pin(async move {
+            let reply = timeout_at(deadline + Duration::from_millis(1), reply).await;
+            reply.unwrap_or_else(|_| Err(port.timed_out(&subject)))
+        })
     }
 }
 
@@ -194,6 +207,11 @@ impl Port {
         if let Some(watcher) = self.watcher.get() {
             watcher(error);
         }
+    }
+
+    fn timed_out(&self, subject: &Subject) -> Error {
+        self.identity.counters.add(Counter::CallTimeouts, 1);
+        Error::new(ErrorKind::Timeout, format_args!("no reply to {subject} came in time"))
     }
 
     fn stage(&self, event: Envelope, arrival: Option<Arrival>) -> Reply {
@@ -228,11 +246,7 @@ impl Port {
         if let Some((durations, started)) = timer {
             durations.record(started.elapsed());
         }
-        let Ok(reply) = reply else {
-            counters.add(Counter::CallTimeouts, 1);
-            let why = format_args!("no reply to {subject} came in time");
-            return Err(Error::new(ErrorKind::Timeout, why));
-        };
+        let Ok(reply) = reply else { return Err(self.timed_out(&subject)) };
         counters
             .add(if reply.is_ok() { Counter::CallsSucceeded } else { Counter::CallFailures }, 1);
         self.report(reply.as_ref().err());
