@@ -175,6 +175,7 @@ impl AppBuilder {
         let client = Client::new(watched.iter().map(|watched| watched.outlet.clone()));
         let table = self.router.resolve()?;
         for (transport, route) in table.routes() {
+            route.check(&self.settings)?;
             client.transport(transport).outlet().map_err(|error| {
                 Error::new(
                     error.kind(),

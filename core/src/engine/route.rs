@@ -13,11 +13,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::BatchLimits;
 use super::runner::Ran;
-#[cfg(doc)]
-use crate::Settings;
 use crate::{
-    Attempts, Backoff, Client, Error, HandlerRuns, Pattern, Result, settings::check_handling,
-    transport::Identity,
+    Attempts, Backoff, Client, Error, HandlerRuns, Pattern, Result, Settings,
+    settings::check_handling, transport::Identity,
 };
 
 /// One handler and what it handles.
@@ -33,6 +31,21 @@ pub struct Route {
     pub name: SmolStr,
     /// Where it differs from the app.
     pub settings: RouteSettings,
+}
+
+impl Route {
+    /// Refuses settings under which the route could not work in an app with these.
+    pub fn check(&self, app: &Settings) -> Result<()> {
+        let own = &self.settings;
+        let handling = check_handling(
+            own.attempts.unwrap_or(app.attempts),
+            own.timeout.unwrap_or(app.handler_timeout),
+            own.concurrency.unwrap_or(app.concurrency),
+        );
+        own.batch.map_or(Ok(()), |batch| batch.check(self.kind)).and(handling).map_err(|error| {
+            Error::new(error.kind(), format_args!("route {}: {}", self.pattern, error.message()))
+        })
+    }
 }
 
 /// Tells a route from every other in the process.
@@ -88,15 +101,12 @@ pub(super) struct BoundRoute {
 
 impl BoundRoute {
     pub fn new(route: Route, client: Client, identity: &Identity) -> Result<Arc<Self>> {
+        route.check(&identity.settings)?;
         let (own, app) = (&route.settings, &identity.settings);
         let attempts = own.attempts.unwrap_or(app.attempts);
         let backoff = own.backoff.unwrap_or(app.backoff);
         let timeout = own.timeout.unwrap_or(app.handler_timeout);
         let concurrency = own.concurrency.unwrap_or(app.concurrency);
-        let batch_fits = own.batch.map_or(Ok(()), |batch| batch.check(route.kind));
-        batch_fits.and(check_handling(attempts, timeout, concurrency)).map_err(|error| {
-            Error::new(error.kind(), format_args!("route {}: {}", route.pattern, error.message()))
-        })?;
         let stopping = CancellationToken::new();
         let runs = identity.counters.add_handler(&route);
         let bound = Self { route, client, attempts, backoff, timeout, concurrency, runs, stopping };
