@@ -1,0 +1,10 @@
+//! What a user of the `postroad` crate sees, on the in-memory broker.
+
+mod errors;
+mod handlers;
+mod layers;
+mod lifecycle;
+mod routing;
+mod startup;
+mod support;
+mod testing;
