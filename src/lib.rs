@@ -26,6 +26,8 @@ pub use postroad_core::{
 pub use postroad_core::{Event, Request, Schema, subject};
 #[cfg(feature = "asyncapi")]
 pub use postroad_interceptors::AsyncApi;
+#[cfg(feature = "otel")]
+pub use postroad_interceptors::Tracing;
 pub use postroad_interceptors::{
     BreakerSettings, BreakerState, BreakerStatus, Endpoint, Handler, Next, Router, Routes,
     absolute, batch, from_fn,

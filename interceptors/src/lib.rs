@@ -6,6 +6,7 @@ mod breaker;
 mod from_fn;
 mod layers;
 mod router;
+mod trace;
 
 pub use breaker::{BreakerSettings, BreakerState, BreakerStatus, CircuitBreaker};
 pub use from_fn::{FromFn, Next, from_fn};
@@ -13,3 +14,6 @@ pub use layers::{Layers, MessageLayer};
 #[cfg(feature = "asyncapi")]
 pub use router::AsyncApi;
 pub use router::{Endpoint, Handler, RouteName, RouteTable, Router, Routes, absolute, batch};
+pub use trace::MessageSpans;
+#[cfg(feature = "otel")]
+pub use trace::{ConsumerLayer, ProducerLayer, Tracing};

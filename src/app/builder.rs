@@ -3,17 +3,16 @@
 use std::{sync::Arc, time::Duration};
 
 use postroad_core::{
-    Attempts, Backoff, Client, Component, Counters, DEFAULT_TRANSPORT, Error, ErrorKind,
-    HandlerError, Inbound, Outbound, Outlet, Result, Settings, StartFrom,
+    Attempts, Backoff, Client, Component, DEFAULT_TRANSPORT, Error, ErrorKind, HandlerError,
+    Inbound, Outbound, Outlet, Result, Settings, StartFrom,
     transport::{DynTransport, Identity, IntoTransport},
 };
-use postroad_interceptors::{
-    BreakerSettings, CircuitBreaker, Layers, MessageLayer, Router, Routes,
-};
+use postroad_interceptors::{Layers, MessageLayer, Router, Routes};
 
 use super::{
     App,
     lifecycle::{Hook, Parts},
+    observing::Observing,
 };
 use crate::{Monitor, health::Watched};
 
@@ -29,10 +28,7 @@ pub struct AppBuilder {
     components: Vec<Arc<dyn Component>>,
     start_hooks: Vec<Hook>,
     stop_hooks: Vec<Hook>,
-    metrics: bool,
-    breaker: Option<BreakerSettings>,
-    #[cfg(feature = "http")]
-    health_address: Option<String>,
+    pub(super) observing: Observing,
 }
 
 macro_rules! setters {
@@ -57,10 +53,7 @@ impl AppBuilder {
             components: Vec::new(),
             start_hooks: Vec::new(),
             stop_hooks: Vec::new(),
-            metrics: true,
-            breaker: Some(BreakerSettings::default()),
-            #[cfg(feature = "http")]
-            health_address: None,
+            observing: Observing::default(),
         }
     }
 
@@ -127,26 +120,6 @@ impl AppBuilder {
         self
     }
 
-    /// Serves the [health and metrics endpoints](Monitor::router) at `address`, such as
-    /// `0.0.0.0:9090`, from before the app connects until after it has closed.
-    #[cfg(feature = "http")]
-    pub fn health_server(mut self, address: impl std::fmt::Display) -> Self {
-        self.health_address = Some(address.to_string());
-        self
-    }
-
-    /// Whether to count messages and time handlers and calls. Default: `true`.
-    pub fn metrics(mut self, on: bool) -> Self {
-        self.metrics = on;
-        self
-    }
-
-    /// Tunes each transport's circuit breaker, or with `None` removes it.
-    pub fn circuit_breaker(mut self, settings: impl Into<Option<BreakerSettings>>) -> Self {
-        self.breaker = settings.into();
-        self
-    }
-
     /// Replaces every setting.
     pub fn settings(mut self, settings: Settings) -> Self {
         self.settings = settings;
@@ -188,13 +161,14 @@ impl AppBuilder {
         let mut parts = Parts::new(client.clone(), monitor.clone(), self.settings.handler_timeout);
         let started = async {
             #[cfg(feature = "http")]
-            if let Some(address) = &self.health_address {
+            if let Some(address) = &self.observing.health_address {
                 parts.health_server = Some(crate::http::Server::start(address, &monitor).await?);
             }
             parts.connect().await?;
             parts.start_components(self.components).await?;
             parts.run_start_hooks(self.start_hooks).await?;
-            parts.listen(&table, stack, self.stop_hooks).await
+            let stack_for = |outlet: &Outlet| self.observing.inbound(outlet, stack.clone());
+            parts.listen(&table, stack_for, self.stop_hooks).await
         };
         match started.await {
             Ok(()) => Ok(App { client, monitor, drain: self.settings.drain, parts: Some(parts) }),
@@ -229,32 +203,8 @@ impl AppBuilder {
             }
             // Each has its own replica id, since two transports may lead to one broker.
             let identity = Identity::new(&identity.service, identity.settings.clone())?;
-            outlets.push(self.outlet(name, transport, identity)?);
+            outlets.push(self.observing.outlet(name, transport, identity, &self.outbound)?);
         }
         Ok(outlets)
-    }
-
-    /// The breaker is the lowest layer, so that the user's see its refusals.
-    fn outlet(
-        &self,
-        name: &str,
-        transport: &DynTransport,
-        mut identity: Identity,
-    ) -> Result<Watched> {
-        if !self.metrics {
-            identity.counters = Counters::off();
-        }
-        let breaker = |settings| CircuitBreaker::new(settings, name, transport, &identity);
-        let breaker = self.breaker.map(breaker).transpose()?;
-        let outlet = Outlet::new(name, Arc::clone(transport), identity, |mut stack| {
-            if let Some(breaker) = &breaker {
-                stack = breaker.wrap(stack);
-            }
-            self.outbound.wrap(stack)
-        });
-        if let Some(breaker) = breaker.clone() {
-            outlet.watch_outcomes(move |error| breaker.record(error));
-        }
-        Ok(Watched::new(outlet, breaker))
     }
 }

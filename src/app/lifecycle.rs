@@ -90,7 +90,7 @@ impl Parts {
     pub async fn listen(
         &mut self,
         table: &RouteTable,
-        stack: Stack<Inbound>,
+        stack_for: impl Fn(&Outlet) -> Stack<Inbound>,
         stop_hooks: Vec<Hook>,
     ) -> Result<()> {
         let solo_turn = SoloTurn::default();
@@ -103,7 +103,7 @@ impl Parts {
             }
             if !routes.is_empty() {
                 let (client, stack, solo_turn) =
-                    (self.client.clone(), stack.clone(), solo_turn.clone());
+                    (self.client.clone(), stack_for(outlet), solo_turn.clone());
                 let parts =
                     EngineParts { client, transport: transport.into(), routes, stack, solo_turn };
                 self.engines.push(Engine::start(parts).await?);

@@ -2,6 +2,7 @@
 
 mod builder;
 mod lifecycle;
+mod observing;
 
 use std::{fmt, time::Duration};
 

@@ -1,0 +1,79 @@
+//! Running the rest of a stack inside a span, and marking how it ended.
+
+use std::{
+    fmt::Display,
+    future::poll_fn,
+    task::{Poll, ready},
+};
+
+use bytes::Bytes;
+use futures::{FutureExt, future::BoxFuture};
+use opentelemetry::{
+    Context, KeyValue,
+    trace::{Status, TraceContextExt},
+};
+use tracing::Span;
+
+type Reply<E> = BoxFuture<'static, Result<Bytes, E>>;
+
+/// What is current while a message is under way.
+pub(super) struct Scope {
+    pub context: Context,
+    pub log_span: Span,
+    pub ending: Ending,
+}
+
+/// What is left to do for the span in a scope's context.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ending {
+    /// It does not record, or is done with.
+    Nothing,
+    /// It belongs to the log span, and ends with that.
+    Mark,
+    MarkAndEnd,
+}
+
+impl Scope {
+    /// `code` gives an error's `error.type`.
+    pub fn run<E: Display + 'static>(
+        mut self,
+        code: fn(&E) -> &str,
+        inner: impl FnOnce() -> Reply<E>,
+    ) -> Reply<E> {
+        let mut inner = self.enter(inner);
+        Box::pin(poll_fn(move |task| {
+            let result = ready!(self.enter(|| inner.poll_unpin(task)));
+            self.end(result.as_ref().err().map(|error| (code(error), error as &dyn Display)));
+            Poll::Ready(result)
+        }))
+    }
+
+    fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _attached = self.context.clone().attach();
+        self.log_span.in_scope(work)
+    }
+
+    fn end(&mut self, failure: Option<(&str, &dyn Display)>) {
+        let ending = std::mem::replace(&mut self.ending, Ending::Nothing);
+        if ending == Ending::Nothing {
+            return;
+        }
+        let span = self.context.span();
+        if let Some((code, error)) = failure {
+            let text = error.to_string();
+            span.set_attribute(KeyValue::new("error.type", code.to_owned()));
+            span.add_event("exception", vec![KeyValue::new("exception.message", text.clone())]);
+            span.set_status(Status::error(text));
+        }
+        if ending == Ending::MarkAndEnd {
+            span.end();
+        }
+    }
+}
+
+// The engine's timeouts and its catching of panics lie above every layer, which sees only a drop.
+impl Drop for Scope {
+    fn drop(&mut self) {
+        self.end(Some(("INTERRUPTED", &"it timed out, panicked or was cancelled")));
+    }
+}
