@@ -44,6 +44,9 @@ struct ReplicaArgs {
     /// How long running work gets after SIGTERM or SIGINT [default: 10s]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     drain: Option<Duration>,
+    /// Serve /healthz and /metrics at this address, such as 0.0.0.0:9090
+    #[arg(long, value_name = "ADDR")]
+    health: Option<String>,
     /// Run for each message, with no shell and the payload as its standard input
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -73,7 +76,8 @@ impl ReplicaArgs {
     }
 
     fn app(&self, broker: &Broker, settings: Settings, routes: Router) -> Outcome<AppBuilder> {
-        Ok(broker.app(&self.service)?.settings(settings).routes(routes))
+        let app = broker.app(&self.service)?.settings(settings).routes(routes);
+        Ok(self.health.iter().fold(app, AppBuilder::health_server))
     }
 }
 
