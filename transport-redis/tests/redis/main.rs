@@ -1,5 +1,6 @@
 //! The Redis transport on real servers.
 
+mod conformance;
 mod connecting;
 mod failover;
 mod format;
