@@ -112,7 +112,9 @@ impl Leftovers for Server {
         for stream in self.keys(&format!("{namespace}:*"), "stream") {
             for group in self.names(&["GROUPS", &stream]) {
                 let consumers = self.names(&["CONSUMERS", &stream, &group]);
-                found.extend(consumers.into_iter().chain([group]).filter(|name| name.contains("pr-")));
+                found.extend(
+                    consumers.into_iter().chain([group]).filter(|name| name.contains("pr-")),
+                );
             }
         }
         found
