@@ -4,6 +4,7 @@ mod errors;
 mod handlers;
 mod layers;
 mod lifecycle;
+mod memory;
 mod routing;
 mod startup;
 mod support;
