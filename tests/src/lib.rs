@@ -1,1 +1,9 @@
 //! Tests that span Postroad's crates, and the fault harness.
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/contracts.md")]
+mod contracts {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/batches.md")]
+mod batches {}
