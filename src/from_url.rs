@@ -35,7 +35,9 @@ pub fn transport(url: &str) -> Result<DynTransport> {
             Ok(std::sync::Arc::new(postroad_redis::RedisTransport::new(url)?))
         }
 
-        // KAFKA
+        #[cfg(feature = "kafka")]
+        "kafka" => Ok(std::sync::Arc::new(postroad_kafka::KafkaTransport::new(url)?)),
+
         scheme => Err(unknown_scheme(scheme)),
     }
 }

@@ -1,0 +1,276 @@
+//! librdkafka's clients: their settings, and what they report.
+
+use std::{
+    collections::VecDeque,
+    fmt::Display,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use postroad_core::{Error, ErrorKind, Result, Settings, SmolStr, transport::Vital};
+use rdkafka::{
+    ClientConfig, ClientContext, Offset, TopicPartitionList,
+    config::{FromClientConfigAndContext, RDKafkaLogLevel},
+    consumer::{BaseConsumer, Consumer as _, ConsumerContext, RebalanceProtocol},
+    error::{KafkaError, KafkaResult, RDKafkaErrorCode},
+    message::BorrowedMessage,
+    types::RDKafkaRespErr,
+};
+
+use crate::config::{Config, invalid};
+
+/// How long one question to the broker may take.
+pub(crate) const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub(crate) type Consumer = BaseConsumer<Observer>;
+pub(crate) type PartitionId = (SmolStr, i32);
+
+/// What a client is for.
+pub(crate) enum Role<'a> {
+    Producer,
+    /// Asks about topics, or administers them.
+    Lookup,
+    /// Reads the partitions that it is given, and joins no group.
+    Reader {
+        group: &'a str,
+        wait: Duration,
+    },
+    /// Holds a place in a group and commits, and reads nothing.
+    Member {
+        group: &'a str,
+        assignor: &'a str,
+    },
+}
+
+/// Short, since a group learns of a rebalance only through its heartbeats.
+pub(crate) fn heartbeat_interval(settings: &Settings) -> Duration {
+    (settings.lease / 10).min(Duration::from_millis(500))
+}
+
+pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
+    config: &Config,
+    settings: &Settings,
+    role: Role<'_>,
+    context: C,
+) -> Result<T> {
+    let mut client = ClientConfig::new();
+    let mut set = |name: &str, value: &dyn Display| {
+        client.set(name, config.native.get(name).cloned().unwrap_or_else(|| value.to_string()));
+    };
+    set("bootstrap.servers", &config.brokers);
+    set("client.id", &"postroad");
+    set("allow.auto.create.topics", &false);
+    set("enable.metrics.push", &false);
+    set("socket.keepalive.enable", &true);
+    set("socket.timeout.ms", &5000);
+    set("socket.connection.setup.timeout.ms", &5000);
+    set("reconnect.backoff.ms", &20);
+    set("reconnect.backoff.max.ms", &250);
+    set("retry.backoff.ms", &20);
+    set("retry.backoff.max.ms", &250);
+    set("topic.metadata.refresh.interval.ms", &30_000);
+    match role {
+        Role::Lookup => {}
+        Role::Producer => {
+            set("enable.idempotence", &true);
+            set("partitioner", &"murmur2_random");
+            // Records that queue behind the writes in flight make the batches.
+            set("linger.ms", &0);
+            set("message.timeout.ms", &settings.publish_timeout.as_millis());
+            // The app and the topic have their own limits, and a dead letter must always fit.
+            set("message.max.bytes", &1_000_000_000);
+            set("queue.buffering.max.messages", &0);
+        }
+        Role::Reader { group, wait } => {
+            set("group.id", &group);
+            set("enable.auto.commit", &false);
+            set("enable.auto.offset.store", &false);
+            set("auto.offset.reset", &"error");
+            set("fetch.wait.max.ms", &wait.as_millis());
+            set("fetch.error.backoff.ms", &50);
+            set("fetch.max.bytes", &(2 << 20));
+            set("max.partition.fetch.bytes", &(1 << 20));
+            set("receive.message.max.bytes", &(settings.max_message_size + 100_000_000));
+            set("queued.max.messages.kbytes", &4096);
+            set("queued.min.messages", &20_000);
+            set("fetch.queue.backoff.ms", &10);
+        }
+        Role::Member { group, assignor } => {
+            // A commit waits behind a join, which waits for others to drain or to time out.
+            let longest_rebalance = settings.drain + settings.lease + Duration::from_secs(5);
+            set("group.id", &group);
+            set("group.protocol", &"classic");
+            set("partition.assignment.strategy", &assignor);
+            set("enable.auto.commit", &false);
+            set("session.timeout.ms", &settings.lease.as_millis().min(3_600_000));
+            set("heartbeat.interval.ms", &heartbeat_interval(settings).as_millis());
+            set("max.poll.interval.ms", &(longest_rebalance.as_millis() * 2).min(86_400_000));
+            set("socket.timeout.ms", &longest_rebalance.as_millis().min(300_000));
+            set("coordinator.query.interval.ms", &10_000);
+        }
+    }
+    client.extend(config.native.clone());
+    let debugs = config.native.contains_key("debug");
+    client.set_log_level(if debugs { RDKafkaLogLevel::Debug } else { RDKafkaLogLevel::Warning });
+    client.create_with_context(context).map_err(|error| match error {
+        // The rest of this error is the setting's value, which may be a secret.
+        KafkaError::ClientConfig(_, why, ..) | KafkaError::ClientCreation(why) => {
+            invalid(format_args!("the Kafka settings are not valid: {why}"))
+        }
+        other => unavailable("start a Kafka client", other),
+    })
+}
+
+pub(crate) fn unavailable(what: impl Display, cause: impl Display) -> Error {
+    Error::new(ErrorKind::Unavailable, format_args!("could not {what}: {cause}"))
+}
+
+pub(crate) fn partition_list<'a>(
+    partitions: impl IntoIterator<Item = (&'a PartitionId, Offset)>,
+) -> TopicPartitionList {
+    let mut list = TopicPartitionList::new();
+    for ((topic, partition), offset) in partitions {
+        // Only a negative offset is refused, which leaves none.
+        let _ = list.add_partition(topic, *partition).set_offset(offset);
+    }
+    list
+}
+
+/// A change to what a member holds, which the group waits to have [`acknowledge`]d.
+pub(crate) struct Rebalance {
+    pub is_assignment: bool,
+    /// The group has already gone on without this member.
+    pub is_lost: bool,
+    pub partitions: Vec<PartitionId>,
+}
+
+/// Keeps what a client reports through callbacks, for the thread that polls it.
+#[derive(Default)]
+pub(crate) struct Observer {
+    trouble: Mutex<Option<(RDKafkaErrorCode, String)>>,
+    rebalances: Mutex<VecDeque<Rebalance>>,
+    /// A poll ended with a callback, so the queue may hold more.
+    was_called: AtomicBool,
+    is_closing: AtomicBool,
+}
+
+impl Observer {
+    /// The latest error since the last call.
+    pub fn take_trouble(&self) -> Option<(RDKafkaErrorCode, String)> {
+        self.trouble.lock().take()
+    }
+
+    pub fn take_rebalance(&self) -> Option<Rebalance> {
+        self.rebalances.lock().pop_front()
+    }
+
+    /// From now on rebalances are acknowledged at once.
+    pub fn close(&self) {
+        self.is_closing.store(true, Relaxed);
+    }
+}
+
+impl ClientContext for Observer {
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.was_called.store(true, Relaxed);
+        tracing::debug!(target: "librdkafka", "{facility}: {message}");
+    }
+
+    fn stats_raw(&self, _: &[u8]) {
+        self.was_called.store(true, Relaxed);
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        let code = error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Unknown);
+        let mut trouble = self.trouble.lock();
+        // That all brokers are down says less than the error before it, which says why.
+        if code != RDKafkaErrorCode::AllBrokersDown || trouble.is_none() {
+            *trouble = Some((code, reason.into()));
+        }
+    }
+}
+
+impl ConsumerContext for Observer {
+    fn rebalance(&self, member: &Consumer, what: RDKafkaRespErr, list: &mut TopicPartitionList) {
+        self.was_called.store(true, Relaxed);
+        let is_assignment = what == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS;
+        if self.is_closing.load(Relaxed) {
+            // A failure here changes nothing: the member is leaving.
+            let _ = acknowledge(member, is_assignment);
+            return;
+        }
+        let partitions =
+            list.elements().iter().map(|e| (e.topic().into(), e.partition())).collect();
+        let is_lost = member.assignment_lost();
+        self.rebalances.lock().push_back(Rebalance { is_assignment, is_lost, partitions });
+    }
+}
+
+/// Lets a rebalance go on. The member assigns itself nothing, as another client does the reading.
+pub(crate) fn acknowledge(member: &Consumer, is_assignment: bool) -> KafkaResult<()> {
+    let nothing = TopicPartitionList::new();
+    match (member.rebalance_protocol(), is_assignment) {
+        (RebalanceProtocol::Cooperative, true) => member.incremental_assign(&nothing),
+        (RebalanceProtocol::Cooperative, false) => member.incremental_unassign(&nothing),
+        (_, true) => member.assign(&nothing),
+        (_, false) => member.unassign(),
+    }
+}
+
+/// The next record or error, or `None` only if the client's queue is empty.
+pub(crate) fn poll_now(consumer: &Consumer) -> Option<KafkaResult<BorrowedMessage<'_>>> {
+    let was_called = &consumer.context().was_called;
+    loop {
+        match consumer.poll(Duration::ZERO) {
+            None if was_called.swap(false, Relaxed) => {}
+            polled => return polled,
+        }
+    }
+}
+
+/// Whether a reader must be replaced to get past `error`. librdkafka recovers from the others.
+pub(crate) fn ends_reader(error: &KafkaError) -> bool {
+    use RDKafkaErrorCode::*;
+    matches!(
+        error.rdkafka_error_code(),
+        Some(AutoOffsetReset | LogTruncation | UnknownPartition | UnknownTopic | Fatal)
+    ) || matches!(error, KafkaError::MessageConsumptionFatal(_))
+}
+
+/// Derives a reader's health from its errors.
+pub(crate) struct Pulse {
+    vital: Vital,
+    ping: String,
+    is_down: bool,
+}
+
+impl Pulse {
+    pub fn new(vital: Vital, ping: String) -> Self {
+        Self { vital, ping, is_down: false }
+    }
+
+    pub fn down(&mut self, cause: impl Display) -> Duration {
+        self.is_down = true;
+        self.vital.down(cause)
+    }
+
+    /// After an error, blocks for a moment to see whether the reader reaches the broker again.
+    pub fn check(&mut self, reader: &Consumer) {
+        use RDKafkaErrorCode::*;
+        let trouble = reader.context().take_trouble();
+        if trouble.is_none() && !self.is_down {
+            return;
+        }
+        let answer = reader.fetch_metadata(Some(&self.ping), Duration::from_secs(1));
+        match (trouble, answer) {
+            (Some((TopicAuthorizationFailed | BadCompression | NotImplemented, why)), _)
+            | (Some((_, why)), Err(_)) => drop(self.down(why)),
+            (None, Err(why)) => drop(self.down(why)),
+            (_, Ok(_)) => {
+                self.is_down = false;
+                self.vital.up();
+            }
+        }
+    }
+}

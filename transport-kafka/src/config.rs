@@ -1,0 +1,215 @@
+//! What a user configures, from a URL or with the builder's methods.
+
+use std::{collections::BTreeMap, fmt::Display};
+
+use percent_encoding::percent_decode_str;
+use postroad_core::{Error, ErrorKind, Result, Subject};
+use rdkafka::{ClientConfig, error::KafkaError};
+
+use crate::names::is_topic_name;
+
+/// librdkafka's settings on which a guarantee rests, and why.
+const REFUSED: &[(&[&str], &str)] = &[
+    (&["bootstrap.servers", "metadata.broker.list"], "the brokers are the URL's hosts"),
+    (
+        &["acks", "request.required.acks", "delivery.report.only.error"],
+        "an emit waits for all in-sync replicas",
+    ),
+    (
+        &["enable.idempotence", "retries", "message.send.max.retries", "queuing.strategy"],
+        "resends must neither repeat nor reorder records",
+    ),
+    (&["transactional.id"], "records are written outside transactions"),
+    (&["partitioner"], "all producers must agree on a key's partition"),
+    (&["message.timeout.ms", "delivery.timeout.ms"], "set the app's publish timeout"),
+    (&["message.max.bytes"], "set the app's message size"),
+    (&["session.timeout.ms", "max.poll.interval.ms"], "set the app's lease and drain"),
+    (&["auto.offset.reset"], "set the app's `start_from`"),
+    (&["allow.auto.create.topics"], "topics are created explicitly: see `create_topics`"),
+    (
+        &["enable.auto.commit", "auto.commit.enable", "enable.auto.offset.store"],
+        "an offset is committed only once its record is settled",
+    ),
+    (
+        &[
+            "group.id",
+            "group.instance.id",
+            "group.protocol",
+            "group.protocol.type",
+            "group.remote.assignor",
+            "partition.assignment.strategy",
+            "enable.partition.eof",
+        ],
+        "the transport runs its own groups",
+    ),
+];
+
+/// A topic that others own. Its name is the subject, and its records have no envelope.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ExternalTopic {
+    pub(crate) name: String,
+    pub(crate) key_header: Option<String>,
+}
+
+impl ExternalTopic {
+    /// The topic of this exact name.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), key_header: None }
+    }
+
+    /// An event that is emitted with no key takes this header's value as its key.
+    #[must_use]
+    pub fn key_header(mut self, header: impl Into<String>) -> Self {
+        self.key_header = Some(header.into());
+        self
+    }
+}
+
+impl From<&str> for ExternalTopic {
+    fn from(name: &str) -> Self {
+        Self::new(name)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Config {
+    pub brokers: String,
+    pub event_partitions: u16,
+    pub request_partitions: u16,
+    pub replication: Option<u16>,
+    pub create_topics: bool,
+    pub externals: Vec<ExternalTopic>,
+    /// Passed to librdkafka. The values may be secrets.
+    pub native: BTreeMap<String, String>,
+}
+
+impl Config {
+    /// No error quotes the URL, since a mistyped one may have its password anywhere.
+    pub fn from_url(url: &str) -> Result<Self> {
+        let parts = url.trim().split_once("://");
+        let (_, rest) = parts
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("kafka"))
+            .ok_or_else(|| invalid("a Kafka URL begins with kafka://"))?;
+        let (authority, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let (login, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
+        let mut config = Self {
+            brokers: brokers(hosts.trim_end_matches('/'))?,
+            event_partitions: 12,
+            request_partitions: 6,
+            replication: None,
+            create_topics: true,
+            externals: Vec::new(),
+            native: BTreeMap::new(),
+        };
+        if !login.is_empty() {
+            let (user, password) = login.split_once(':').unwrap_or((login, ""));
+            config.set("security.protocol", "sasl_ssl");
+            config.set("sasl.mechanism", "PLAIN");
+            config.set("sasl.username", &decode(user)?);
+            config.set("sasl.password", &decode(password)?);
+        }
+        for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+            let (name, value) = pair
+                .split_once('=')
+                .ok_or_else(|| invalid("a setting in the Kafka URL has no `=`"))?;
+            config.apply(&decode(name)?, &decode(value)?)?;
+        }
+        config.check()?;
+        Ok(config)
+    }
+
+    fn apply(&mut self, name: &str, value: &str) -> Result<()> {
+        let count = || value.parse().map_err(|_| invalid(format!("{name} must be 1 to 10,000")));
+        match name {
+            "partitions" => self.event_partitions = count()?,
+            "request_partitions" => self.request_partitions = count()?,
+            "replication" => self.replication = Some(count()?),
+            "create_topics" => {
+                let parsed = value.parse();
+                self.create_topics =
+                    parsed.map_err(|_| invalid("create_topics must be true or false"))?;
+            }
+            "external" => {
+                self.externals.extend(value.split(',').map(|entry| match entry.split_once(':') {
+                    Some((topic, header)) => ExternalTopic::new(topic).key_header(header),
+                    None => ExternalTopic::new(entry),
+                }))
+            }
+            _ => self.set(name, value),
+        }
+        Ok(())
+    }
+
+    /// Keeps each setting under one of its names, so that it replaces a default of ours.
+    pub fn set(&mut self, name: &str, value: &str) {
+        let name = match name {
+            "sasl.mechanisms" => "sasl.mechanism",
+            "queue.buffering.max.ms" => "linger.ms",
+            "fetch.message.max.bytes" => "max.partition.fetch.bytes",
+            name => name,
+        };
+        self.native.insert(name.into(), value.into());
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let counts = [
+            ("partitions", self.event_partitions),
+            ("request_partitions", self.request_partitions),
+            ("replication", self.replication.unwrap_or(1)),
+        ];
+        if let Some((name, _)) = counts.iter().find(|(_, count)| !(1..=10_000).contains(count)) {
+            return Err(invalid(format!("{name} must be 1 to 10,000")));
+        }
+        for (nth, ExternalTopic { name, .. }) in self.externals.iter().enumerate() {
+            if !is_topic_name(name) || Subject::new(name).is_err() {
+                let rule = "its name must be valid both as a topic and as a subject";
+                return Err(invalid(format!("external topic {name:?}: {rule}")));
+            }
+            if self.externals[..nth].iter().any(|earlier| earlier.name == *name) {
+                return Err(invalid(format!("external topic {name} is listed twice")));
+            }
+        }
+        self.native.iter().try_for_each(|(name, value)| check_native(name, value))
+    }
+}
+
+fn check_native(name: &str, value: &str) -> Result<()> {
+    // librdkafka takes a topic's settings with this prefix too.
+    let bare = name.strip_prefix("topic.").unwrap_or(name);
+    let is_as_ours =
+        matches!((bare, value), ("acks", "all" | "-1") | ("enable.idempotence", "true"));
+    if let Some((_, why)) = REFUSED.iter().find(|(names, _)| names.contains(&bare) && !is_as_ours) {
+        return Err(invalid(format!("the Kafka setting {name} cannot be changed: {why}")));
+    }
+    match ClientConfig::new().set(name, value).create_native_config() {
+        Ok(_) => Ok(()),
+        Err(KafkaError::ClientConfig(_, why, ..)) => {
+            Err(invalid(format!("the Kafka setting {name:?} is not valid: {why}")))
+        }
+        Err(_) => Err(invalid(format!("the Kafka setting {name:?} holds a null character"))),
+    }
+}
+
+fn brokers(hosts: &str) -> Result<String> {
+    let with_port = |host: &str| {
+        let (name, port) = match host.rsplit_once(':') {
+            Some((name, port)) if !host.ends_with(']') => (name, port.parse::<u16>().ok()?),
+            _ => (host, 9092),
+        };
+        url::Host::parse(name).ok().map(|name| format!("{name}:{port}"))
+    };
+    let brokers: Option<Vec<_>> = hosts.split(',').map(with_port).collect();
+    brokers.map(|brokers| brokers.join(",")).ok_or_else(|| {
+        invalid("the Kafka URL's hosts are not valid: write kafka://host:9092,other-host:9092")
+    })
+}
+
+/// A `+` stays as it is, since generated passwords hold it.
+fn decode(text: &str) -> Result<String> {
+    let decoded = percent_decode_str(text).decode_utf8();
+    decoded.map(String::from).map_err(|_| invalid("the Kafka URL is not UTF-8 once decoded"))
+}
+
+pub(crate) fn invalid(message: impl Display) -> Error {
+    Error::new(ErrorKind::InvalidConfig, message)
+}

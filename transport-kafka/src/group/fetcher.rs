@@ -1,0 +1,285 @@
+//! The thread that reads a member's partitions and feeds the engine.
+//!
+//! It has a client of its own. While the engine is full it simply stops polling, which the group
+//! never notices, and librdkafka stops fetching once its small queue is full.
+
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use postroad_core::{Result, transport::Feed};
+use rdkafka::{Message, Offset, consumer::Consumer as _, error::KafkaResult};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::partition::{Hold, Partition};
+use crate::{
+    broker::Broker,
+    client::{Consumer, PartitionId, Pulse, Role, ends_reader, partition_list, poll_now},
+    threads::{self, Bell, Detached},
+    wire::Incoming,
+};
+
+/// A partition that is added waits for the fetch in flight, so this is short.
+const FETCH_WAIT: Duration = Duration::from_millis(100);
+const IDLE: Duration = Duration::from_millis(500);
+const BATCH: usize = 256;
+/// The most records and bytes that wait here, decoded, for the engine.
+const STASH: Load = Load { records: 4096, bytes: 2 << 20 };
+
+/// The member's handle on the thread, which ends when this is dropped.
+pub(super) struct Fetcher(Arc<Shared>);
+
+struct Shared {
+    reader: Detached<Consumer>,
+    bell: Bell,
+    added: Mutex<Vec<Arc<Partition>>>,
+    has_news: AtomicBool,
+    failure: Mutex<Option<String>>,
+    ended: CancellationToken,
+}
+
+impl Fetcher {
+    pub fn start(broker: &Arc<Broker>, feed: &Feed, group: &str) -> Result<Self> {
+        let bell = Bell::default();
+        let mut reader = broker.consumer(Role::Reader { group, wait: FETCH_WAIT })?;
+        let on_records = bell.clone();
+        reader.set_nonempty_callback(move || on_records.ring());
+        let (added, has_news, failure, ended) = Default::default();
+        let reader = Detached::new(reader);
+        let fetcher = Self(Arc::new(Shared { reader, bell, added, has_news, failure, ended }));
+
+        let (mut room, on_room) = (feed.watch_room(), fetcher.0.bell.clone());
+        broker.runtime.spawn(fetcher.0.ended.clone().run_until_cancelled_owned(async move {
+            loop {
+                room.changed().await;
+                on_room.ring();
+            }
+        }));
+        let vital = broker.vitals.register(format!("reading for {group}"));
+        let reading = Reading {
+            pulse: Pulse::new(vital, broker.wire.names.ping()),
+            broker: Arc::clone(broker),
+            shared: Arc::clone(&fetcher.0),
+            slots: Vec::new(),
+            index: HashMap::default(),
+            turn: 0,
+        };
+        threads::spawn("kafka-fetcher", move || reading.run())?;
+        Ok(fetcher)
+    }
+
+    /// A client for asking about the group's offsets. The member's own may be stuck in a join.
+    pub fn client(&self) -> &Consumer {
+        &self.0.reader
+    }
+
+    /// Starts to read `added`, and stops reading partitions whose lease is no longer held.
+    pub fn update(&self, added: impl IntoIterator<Item = Arc<Partition>>) {
+        self.0.added.lock().extend(added);
+        self.0.has_news.store(true, SeqCst);
+        self.wake();
+    }
+
+    pub fn wake(&self) {
+        self.0.bell.ring();
+    }
+
+    /// Why reading has ended, if it has.
+    pub fn failure(&self) -> Option<String> {
+        self.0.failure.lock().clone()
+    }
+}
+
+impl Drop for Fetcher {
+    fn drop(&mut self) {
+        self.0.ended.cancel();
+        self.wake();
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Load {
+    records: usize,
+    bytes: usize,
+}
+
+impl Load {
+    fn add(&mut self, records: usize, bytes: usize) {
+        self.records += records;
+        self.bytes += bytes;
+    }
+
+    fn reaches(self, share: usize) -> bool {
+        self.records >= STASH.records / share || self.bytes >= STASH.bytes / share
+    }
+}
+
+struct Slot {
+    partition: Arc<Partition>,
+    stash: VecDeque<(i64, Incoming)>,
+    /// The size of the stash.
+    bytes: usize,
+    hold: Option<Hold>,
+    /// The partition is not being fetched, and will be from this offset.
+    parked_at: Option<i64>,
+}
+
+struct Reading {
+    broker: Arc<Broker>,
+    shared: Arc<Shared>,
+    pulse: Pulse,
+    slots: Vec<Slot>,
+    index: HashMap<PartitionId, usize>,
+    /// Rotates which partition gets the engine's room first.
+    turn: usize,
+}
+
+impl Reading {
+    fn run(mut self) {
+        while !self.shared.ended.is_cancelled() {
+            match self.round() {
+                Ok(true) => {}
+                Ok(false) => {
+                    self.pulse.check(&self.shared.reader);
+                    self.shared.bell.wait(IDLE);
+                }
+                Err(error) => {
+                    *self.shared.failure.lock() = Some(error.to_string());
+                    return;
+                }
+            }
+        }
+    }
+
+    /// Returns whether there may be more to do at once.
+    fn round(&mut self) -> KafkaResult<bool> {
+        if self.shared.has_news.swap(false, SeqCst) {
+            self.take_news()?;
+        }
+        let mut stashed = Load::default();
+        self.slots.iter().for_each(|slot| stashed.add(slot.stash.len(), slot.bytes));
+        let has_more = self.poll(stashed)?;
+        let has_delivered = self.deliver();
+        let has_parked = self.park_and_resume()?;
+        Ok(has_more || has_parked || has_delivered && stashed.records > 0 || self.is_unfinished())
+    }
+
+    fn is_unfinished(&self) -> bool {
+        self.slots.iter().any(|slot| slot.hold.is_none() && !slot.stash.is_empty())
+    }
+
+    fn take_news(&mut self) -> KafkaResult<()> {
+        // Taken first, so that a partition's earlier lease is seen to have ended.
+        let added = std::mem::take(&mut *self.shared.added.lock());
+        self.slots.extend(added.into_iter().map(|partition| Slot {
+            parked_at: Some(partition.cursor()),
+            partition,
+            stash: VecDeque::new(),
+            bytes: 0,
+            hold: None,
+        }));
+        let now = Instant::now();
+        let ended: Vec<_> =
+            self.slots.extract_if(.., |slot| !slot.partition.lease.is_held(now)).collect();
+        let fetched = ended.iter().filter(|slot| slot.parked_at.is_none());
+        let list = partition_list(fetched.map(|slot| (&slot.partition.id, Offset::Invalid)));
+        let positions = self.slots.iter().enumerate();
+        self.index = positions.map(|(nth, slot)| (slot.partition.id.clone(), nth)).collect();
+        self.shared.reader.incremental_unassign(&list)
+    }
+
+    /// Stashes a batch of records. Returns whether the client may have more that there is room for.
+    fn poll(&mut self, mut stashed: Load) -> KafkaResult<bool> {
+        let mut last = None;
+        for polled in 0..BATCH {
+            if stashed.reaches(1) {
+                return Ok(polled > 0);
+            }
+            let message = match poll_now(&self.shared.reader) {
+                Some(Ok(message)) => message,
+                Some(Err(error)) if ends_reader(&error) => return Err(error),
+                Some(Err(_)) => continue,
+                None => return Ok(false),
+            };
+            // Records come in runs from one partition.
+            let from = (message.topic_ptr(), message.partition());
+            let nth = match last {
+                Some((same, nth)) if same == from => Some(nth),
+                _ => self.index.get(&(message.topic().into(), message.partition())).copied(),
+            };
+            let Some(nth) = nth.filter(|&nth| self.slots[nth].parked_at.is_none()) else {
+                continue;
+            };
+            last = Some((from, nth));
+            let slot = &mut self.slots[nth];
+            let incoming = self.broker.wire.read(&slot.partition.content, &message);
+            let size = incoming.envelope.size();
+            slot.stash.push_back((message.offset(), incoming));
+            slot.bytes += size;
+            stashed.add(1, size);
+        }
+        Ok(true)
+    }
+
+    /// Returns whether any stash has shrunk.
+    fn deliver(&mut self) -> bool {
+        let mut has_delivered = false;
+        let first = self.turn % self.slots.len().max(1);
+        for nth in (first..self.slots.len()).chain(0..first) {
+            let slot = &mut self.slots[nth];
+            let before = slot.stash.len();
+            if before == 0 {
+                continue;
+            }
+            slot.hold = slot.partition.deliver(&mut slot.stash).err();
+            if slot.stash.len() < before {
+                slot.bytes = slot.stash.iter().map(|(_, left)| left.envelope.size()).sum();
+                (has_delivered, self.turn) = (true, nth + 1);
+            }
+            if slot.stash.is_empty() {
+                slot.hold = None;
+                slot.stash.shrink_to(BATCH);
+            }
+        }
+        has_delivered
+    }
+
+    /// Stops fetching partitions whose records would crowd out the others', and fetches those that
+    /// can go on again. Returns whether that made room.
+    fn park_and_resume(&mut self) -> KafkaResult<bool> {
+        let mut stuck = Load::default();
+        let (mut parked, mut resumed) = (Vec::new(), Vec::new());
+        for slot in &mut self.slots {
+            if let Some(offset) = slot.parked_at.take_if(|at| slot.partition.would_take(*at)) {
+                resumed.push((slot.partition.id.clone(), Offset::Offset(offset)));
+            } else if slot.hold == Some(Hold::Own) {
+                stuck.add(slot.stash.len(), slot.bytes);
+            }
+        }
+        if stuck.reaches(2) {
+            for slot in self.slots.iter_mut().filter(|slot| slot.hold == Some(Hold::Own)) {
+                slot.parked_at = slot.stash.front().map(|&(offset, _)| offset);
+                (slot.stash, slot.bytes, slot.hold) = Default::default();
+                parked.push((slot.partition.id.clone(), Offset::Invalid));
+            }
+        }
+        let list = |changed: &[(PartitionId, Offset)]| {
+            partition_list(changed.iter().map(|(id, offset)| (id, *offset)))
+        };
+        if !parked.is_empty() {
+            self.shared.reader.incremental_unassign(&list(&parked))?;
+        }
+        if !resumed.is_empty() {
+            self.shared.reader.incremental_assign(&list(&resumed))?;
+        }
+        Ok(!parked.is_empty())
+    }
+}

@@ -1,0 +1,173 @@
+//! Which of a partition's records are settled, and which may be handed to the engine.
+
+use std::ops::Range;
+
+use postroad_core::{SmolStr, transport::Progress};
+
+use super::bookmark::{Bookmark, fits};
+
+/// More than a replica gets through between two commits.
+const CAREFUL_SPAN: i64 = 50_000;
+/// How far past its last commit a dead replica is counted as having held records.
+const LIKELY_HELD: i64 = 256;
+/// How many records one commit lets through after a takeover. Faster handlers get more.
+const GRANT: Range<i64> = 16..512;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Admission {
+    Deliver {
+        takeovers: u32,
+        progress: Option<Box<Progress>>,
+    },
+    /// It was settled under an earlier holder.
+    Skip,
+    /// A commit must first say that it may start, so that it can be blamed for a crash.
+    AwaitCommit,
+    /// The metadata could not describe more, until some are settled.
+    Full,
+}
+
+#[derive(Debug)]
+pub(super) struct Ledger {
+    mark: Bookmark,
+    /// Records below it have been seen under this lease.
+    cursor: i64,
+    in_hand: usize,
+    released: Vec<i64>,
+    taken_until: i64,
+    /// How much of the bookmark's grant the broker has.
+    granted: i64,
+    settled_since_grant: i64,
+    has_changed: bool,
+}
+
+impl Ledger {
+    /// Takes up a partition whose log ends at `end`. With `blame`, looks for a record that kills.
+    pub fn open(mut mark: Bookmark, replica: &SmolStr, end: i64, blame: bool) -> Self {
+        let is_takeover = mark.holder.replace(replica.clone()).is_some_and(|old| old != *replica);
+        let granted = std::mem::take(&mut mark.granted);
+        let mut taken_until = 0;
+        if is_takeover {
+            taken_until = end.min(mark.next.saturating_add(LIKELY_HELD));
+            if blame {
+                mark.suspect_until = mark.suspect_until.max(granted.min(mark.careful_until));
+                mark.careful_until = end.min(mark.next.saturating_add(CAREFUL_SPAN));
+            }
+        }
+        Self {
+            cursor: mark.offset(),
+            mark,
+            in_hand: 0,
+            released: Vec::new(),
+            taken_until,
+            granted: 0,
+            settled_since_grant: 0,
+            has_changed: true,
+        }
+    }
+
+    /// Where reading goes on.
+    pub fn cursor(&self) -> i64 {
+        self.cursor
+    }
+
+    pub fn in_hand(&self) -> usize {
+        self.in_hand
+    }
+
+    pub fn has_room_for(&self, offset: i64) -> bool {
+        let oldest = self.mark.unsettled.first().copied().unwrap_or(offset);
+        offset < self.mark.next || fits(self.mark.unsettled.len() + 1, offset + 1 - oldest)
+    }
+
+    /// Decides on the next record of the log. One that must wait is offered again.
+    pub fn admit(&mut self, offset: i64) -> Admission {
+        if offset < self.cursor {
+            return Admission::Skip;
+        }
+        // Compaction or retention may have removed records that an earlier holder left unsettled.
+        while offset > self.cursor
+            && let Some(&gone) = self.mark.unsettled.range(self.cursor..offset).next()
+        {
+            self.forget(gone);
+        }
+        if offset < self.mark.next && !self.mark.unsettled.contains(&offset) {
+            self.cursor = offset + 1;
+            return Admission::Skip;
+        }
+        if !self.has_room_for(offset) {
+            return Admission::Full;
+        }
+        if (self.granted..self.mark.careful_until).contains(&offset) {
+            if offset >= self.mark.granted {
+                let pace = std::mem::take(&mut self.settled_since_grant) * 2;
+                self.mark.granted = offset + pace.clamp(GRANT.start, GRANT.end);
+                self.has_changed = true;
+            }
+            return Admission::AwaitCommit;
+        }
+        self.mark.unsettled.insert(offset);
+        self.cursor = offset + 1;
+        self.mark.next = self.mark.next.max(self.cursor);
+        self.in_hand += 1;
+        self.has_changed = true;
+        let is_suspect = offset < self.mark.suspect_until;
+        Admission::Deliver {
+            takeovers: if is_suspect { 2 } else { (offset < self.taken_until).into() },
+            progress: self.mark.progress.get(&offset).cloned().map(Box::new),
+        }
+    }
+
+    pub fn done(&mut self, offset: i64) {
+        self.in_hand -= 1;
+        self.settled_since_grant += 1;
+        self.forget(offset);
+    }
+
+    pub fn release(&mut self, offset: i64) {
+        self.in_hand -= 1;
+        self.released.push(offset);
+    }
+
+    pub fn note(&mut self, offset: i64, progress: Progress) {
+        if progress == Progress::default() {
+            self.mark.progress.remove(&offset);
+        } else if self.mark.unsettled.contains(&offset) {
+            self.mark.progress.insert(offset, progress);
+        }
+        self.has_changed = true;
+    }
+
+    /// Counts what is in hand as settled, so that the next holder leaves it to this one.
+    pub fn write_off(&mut self) {
+        self.released.sort_unstable();
+        let stays =
+            |offset: &i64| *offset >= self.cursor || self.released.binary_search(offset).is_ok();
+        self.mark.unsettled.retain(stays);
+    }
+
+    /// The next commit says that the partition was let go cleanly.
+    pub fn close(&mut self) {
+        (self.mark.holder, self.mark.granted, self.has_changed) = (None, 0, true);
+    }
+
+    fn forget(&mut self, offset: i64) {
+        self.mark.unsettled.remove(&offset);
+        self.mark.progress.remove(&offset);
+        self.has_changed = true;
+    }
+
+    /// What to commit, if anything has changed since the last call, or `always`.
+    pub fn changes(&mut self, always: bool) -> Option<Bookmark> {
+        (std::mem::take(&mut self.has_changed) || always).then(|| self.mark.clone())
+    }
+
+    /// Reports what became of the commit of `mark`.
+    pub fn committed(&mut self, mark: &Bookmark, is_stored: bool) {
+        if is_stored {
+            self.granted = mark.granted;
+        } else {
+            self.has_changed = true;
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Reading topics as a member of a consumer group.
+
+mod bookmark;
+mod claim;
+mod fetcher;
+mod ledger;
+#[cfg(test)]
+mod ledger_tests;
+mod member;
+mod partition;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use postroad_core::{ErrorKind, Result, SmolStr, transport::Feed};
+use tokio::sync::{oneshot, watch};
+
+pub(crate) use claim::bookmarks;
+use member::Session;
+
+use crate::{
+    broker::Broker,
+    client::PartitionId,
+    names::{Place, stable_hash},
+    threads::{self, Bell},
+    wire::Content,
+};
+
+/// A topic that a group reads.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Source {
+    pub partitions: i32,
+    pub content: Content,
+    /// Where a partition with no commit begins: at this time by the broker's clock, or at its start.
+    pub since: Option<i64>,
+}
+
+pub(crate) type Sources = BTreeMap<SmolStr, Source>;
+
+/// How a group's members divide the partitions.
+///
+/// librdkafka's only cooperative assignor evens out the total, and does so by moving whole topics.
+/// One replica would get all of a busy topic, and another all of an idle one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Sharing {
+    /// The group divides this one topic cooperatively. Each of its partitions is a seat, which
+    /// brings a like share of every other topic. New topics thus need no rebalance.
+    Seats(SmolStr),
+    /// Each member subscribes to its own topics, which move cooperatively.
+    Cooperative,
+    /// Each member subscribes to its own topics, and every rebalance deals all partitions anew.
+    /// That needs no drain, since running calls stay with their replica.
+    Calls,
+}
+
+/// What a group is to read.
+pub(crate) struct Plan {
+    pub name: String,
+    pub sharing: Sharing,
+    /// Topics that are created again if they vanish.
+    pub required: Vec<Place>,
+    pub sources: watch::Receiver<Sources>,
+}
+
+/// This replica's membership, which runs on its own thread until the feed stops.
+pub(crate) struct Group {
+    joined: Option<oneshot::Receiver<Result<()>>>,
+    left: oneshot::Receiver<()>,
+}
+
+impl Group {
+    pub fn join(broker: &Arc<Broker>, feed: &Feed, plan: Plan) -> Result<Self> {
+        let (on_joined, joined) = oneshot::channel();
+        let (on_left, left) = oneshot::channel();
+        let mut vital = broker.vitals.register(format!("the group {}", plan.name));
+        let (broker, feed, bell) = (Arc::clone(broker), feed.clone(), Bell::default());
+        let (stopping, closed, on_stop) = (feed.clone(), broker.closed.clone(), bell.clone());
+        broker.runtime.spawn(async move {
+            closed.run_until_cancelled(stopping.stopped()).await;
+            on_stop.ring();
+        });
+        threads::spawn("kafka-member", move || {
+            let mut on_joined = Some(on_joined);
+            while !feed.is_stopped() && !broker.closed.is_cancelled() {
+                if broker.is_runtime_stalled() {
+                    bell.wait(vital.down("the app's runtime stands still"));
+                    continue;
+                }
+                let session = Session::new(&broker, &feed, &plan, &bell);
+                let Err(error) = session.and_then(|s| s.run(&mut vital, &mut on_joined)) else {
+                    continue;
+                };
+                if let Some(start) = on_joined.take_if(|_| error.kind() == ErrorKind::InvalidConfig)
+                {
+                    let _ = start.send(Err(error));
+                    break;
+                }
+                bell.wait(vital.down(error.message()));
+            }
+            let _ = on_left.send(());
+        })?;
+        Ok(Self { joined: Some(joined), left })
+    }
+
+    /// Waits for the first assignment, or for a fault that only the user can mend.
+    pub async fn joined(&mut self) -> Result<()> {
+        match self.joined.take() {
+            Some(joined) => joined.await.unwrap_or(Ok(())),
+            None => Ok(()),
+        }
+    }
+
+    /// Waits until the last commit is made and the group is left.
+    pub async fn left(self) {
+        let _ = self.left.await;
+    }
+}
+
+impl Sharing {
+    /// The partitions that a member reads when the group has given it `assigned`.
+    fn share(
+        &self,
+        sources: &Sources,
+        assigned: impl Fn(&PartitionId) -> bool,
+    ) -> Vec<PartitionId> {
+        let all = sources.iter().flat_map(|(topic, source)| {
+            (0..source.partitions).map(move |partition| (topic.clone(), partition))
+        });
+        let Self::Seats(seat_topic) = self else { return all.filter(assigned).collect() };
+        let seats = sources.get(seat_topic).map_or(1, |source| source.partitions);
+        all.filter(|id| {
+            assigned(&(
+                seat_topic.clone(),
+                if id.0 == *seat_topic { id.1 } else { seat(id, seats) },
+            ))
+        })
+        .collect()
+    }
+}
+
+/// A member's seats are mostly neighbours, so neighbouring partitions get seats far apart.
+fn seat((topic, partition): &PartitionId, seats: i32) -> i32 {
+    let seats = u64::from(seats.unsigned_abs());
+    let visits_all =
+        |stride: &u64| !(2..=*stride).any(|n| stride.is_multiple_of(n) && seats.is_multiple_of(n));
+    let stride = ((seats * 2).div_ceil(5)..).find(visits_all).unwrap_or(1);
+    ((stable_hash(topic) % seats + u64::from(partition.unsigned_abs()) * stride) % seats) as i32
+}

@@ -1,0 +1,308 @@
+//! A listening replica: which topics it reads, in which groups, and how that follows its siblings.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures::future::{join_all, try_join_all};
+use postroad_core::{
+    ErrorKind, Pattern, Result, SmolStr, StartFrom,
+    transport::{Feed, Subscriptions},
+};
+use tokio::{sync::watch, task::JoinHandle};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    broker::{Broker, Listing},
+    config::invalid,
+    group::{Group, Plan, Sharing, Source, Sources},
+    names::Place,
+    registry::Registry,
+    wire::{Content, Wire},
+};
+
+const LONGEST_ROUND: Duration = Duration::from_secs(1);
+/// How often the topics are listed if only new partitions are to be expected.
+const QUIET_LISTING: Duration = Duration::from_secs(30);
+/// Beyond the time that a dead member or a drain can hold a join up.
+const JOIN_MARGIN: Duration = Duration::from_secs(10);
+
+pub(crate) struct Listener {
+    pub registry: Arc<Registry>,
+    stop: CancellationToken,
+    task: JoinHandle<Vec<Group>>,
+}
+
+impl Listener {
+    pub async fn start(broker: &Arc<Broker>, wanted: &Subscriptions, feed: Feed) -> Result<Self> {
+        let wire = &broker.wire;
+        if let Some(subject) = wanted.requests.iter().find(|s| wire.external(s).is_some()) {
+            return Err(invalid(format!("{subject} is an external topic, which takes no calls")));
+        }
+        let registry = Registry::new(broker, wanted);
+        let mut watcher = Watcher::new(broker, &registry, wanted, feed);
+        let give_up = Instant::now() + broker.identity.settings.publish_timeout;
+        while let Err(error) = watcher.prepare().await {
+            if error.kind() != ErrorKind::Unavailable || Instant::now() > give_up {
+                return Err(error);
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        let mut groups = watcher.join_groups()?;
+        let stop = broker.closed.child_token();
+        let settings = &broker.identity.settings;
+        let patience = settings.lease + settings.drain + JOIN_MARGIN;
+        // Heartbeats must go on while a join waits.
+        let (on_joined, joined) = tokio::sync::oneshot::channel();
+        let task = tokio::spawn({
+            let stop = stop.clone();
+            async move {
+                let joins = async {
+                    _ = on_joined.send(try_join_all(groups.iter_mut().map(Group::joined)).await)
+                };
+                stop.run_until_cancelled(futures::future::join(joins, watcher.watch())).await;
+                groups.extend(watcher.hand_over_group);
+                groups
+            }
+        });
+        let listener = Self { registry, stop, task };
+        match tokio::time::timeout(patience, joined).await {
+            Ok(Ok(Ok(_))) => Ok(listener),
+            Ok(Ok(Err(error))) => Err(error),
+            _ => Err(crate::client::unavailable(
+                "join a group",
+                format_args!("no answer in {patience:?}"),
+            )),
+        }
+    }
+
+    /// Waits for the groups to be left, which they do once the feed has stopped.
+    pub async fn finish(&mut self) {
+        self.stop.cancel();
+        let groups = (&mut self.task).await.unwrap_or_default();
+        let left = join_all(groups.into_iter().map(Group::left));
+        // Without the withdrawal the heartbeat just runs out.
+        let _ = futures::join!(left, self.registry.withdraw());
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.stop.cancel();
+    }
+}
+
+/// The topics that hold events for `pattern`: those that it names, and any of `topics` it reaches.
+pub(crate) fn places_of(wire: &Wire, pattern: &Pattern, topics: &Listing) -> Vec<(Place, Content)> {
+    let externals = wire.external_subjects().filter(|subject| pattern.matches(subject));
+    let mut places: Vec<_> =
+        externals.map(|s| (Place::External(s.as_str().into()), Content::External(s))).collect();
+    match pattern.first_segment() {
+        _ if wire.external(pattern.as_str()).is_some() => {}
+        Some(segment) => places.push((Place::Events(segment.into()), Content::Events)),
+        None => {
+            let found = topics.keys().filter(|topic| wire.names.segment_of(topic).is_some());
+            places.extend(found.map(|topic| (Place::Named(topic.clone()), Content::Events)));
+        }
+    }
+    places
+}
+
+/// Sends this replica's heartbeats, and tells its groups what to read.
+struct Watcher {
+    broker: Arc<Broker>,
+    registry: Arc<Registry>,
+    feed: Feed,
+    patterns: Vec<Pattern>,
+    /// The topics that the service's group cannot do without.
+    event_places: Vec<Place>,
+    events: watch::Sender<Sources>,
+    hand_overs: watch::Sender<Sources>,
+    hand_over_group: Option<Group>,
+    /// By first segment.
+    requests: BTreeMap<SmolStr, (Vec<Place>, watch::Sender<Sources>)>,
+    listed_at: Instant,
+    losses: u64,
+    /// Until then replicas have differed so lately that topics may appear.
+    unsettled_until: Instant,
+}
+
+impl Watcher {
+    fn new(
+        broker: &Arc<Broker>,
+        registry: &Arc<Registry>,
+        wanted: &Subscriptions,
+        feed: Feed,
+    ) -> Self {
+        let service = &broker.identity.service;
+        let mut event_places =
+            vec![Place::Inbox(service.clone()), Place::DeadLetters(service.clone())];
+        for pattern in &wanted.events {
+            for (place, _) in places_of(&broker.wire, pattern, &Listing::new()) {
+                if !event_places.contains(&place) {
+                    event_places.push(place);
+                }
+            }
+        }
+        let mut requests = BTreeMap::<_, (Vec<_>, _)>::new();
+        for subject in &wanted.requests {
+            let places =
+                [None, Some(service.clone())].map(|to| Place::Requests(subject.clone(), to));
+            requests.entry(subject.first_segment().into()).or_default().0.extend(places);
+        }
+        Self {
+            broker: Arc::clone(broker),
+            registry: Arc::clone(registry),
+            feed,
+            patterns: wanted.events.clone(),
+            event_places,
+            events: watch::Sender::default(),
+            hand_overs: watch::Sender::default(),
+            hand_over_group: None,
+            requests,
+            listed_at: Instant::now(),
+            losses: broker.losses(),
+            unsettled_until: Instant::now(),
+        }
+    }
+
+    async fn prepare(&mut self) -> Result<()> {
+        let mut places = self.event_places.clone();
+        places.push(Place::Routes(self.broker.identity.service.clone()));
+        places.extend(self.requests.values().flat_map(|(places, _)| places.clone()));
+        let own = self.broker.unblock(move |broker| broker.ensure(&places)).await?;
+        self.registry.catch_up().await?;
+        self.registry.beat().await?;
+        self.registry.catch_up().await?;
+        let mut topics = self.broker.unblock(|broker| broker.list_topics()).await?;
+        topics.extend(own);
+        self.publish(&topics);
+        Ok(())
+    }
+
+    fn join_groups(&mut self) -> Result<Vec<Group>> {
+        let (names, service) = (&self.broker.wire.names, &self.broker.identity.service);
+        let events = Plan {
+            name: names.service_group(service),
+            sharing: Sharing::Seats(names.topic(&Place::Inbox(service.clone()))),
+            required: self.event_places.clone(),
+            sources: self.events.subscribe(),
+        };
+        let requests = self.requests.iter().map(|(segment, (places, sources))| Plan {
+            name: names.request_group(segment),
+            sharing: Sharing::Calls,
+            required: places.clone(),
+            sources: sources.subscribe(),
+        });
+        let plans = requests.chain([events]);
+        let groups = plans.map(|plan| Group::join(&self.broker, &self.feed, plan)).collect();
+        self.read_hand_overs()?;
+        groups
+    }
+
+    /// Hand-overs are rare, so their group is joined only once there is one.
+    fn read_hand_overs(&mut self) -> Result<()> {
+        if self.hand_over_group.is_none() && !self.hand_overs.borrow().is_empty() {
+            let plan = Plan {
+                name: self.broker.wire.names.hand_over_group(&self.broker.identity.service),
+                sharing: Sharing::Cooperative,
+                required: Vec::new(),
+                sources: self.hand_overs.subscribe(),
+            };
+            self.hand_over_group = Some(Group::join(&self.broker, &self.feed, plan)?);
+        }
+        Ok(())
+    }
+
+    async fn watch(&mut self) {
+        let mut vital = self.broker.vitals.register("announcing this replica");
+        let beat_interval = self.broker.identity.settings.lease / 4;
+        let mut beaten_at = Instant::now();
+        let round = beat_interval.min(LONGEST_ROUND);
+        loop {
+            tokio::time::sleep(round).await;
+            let is_due = beaten_at.elapsed() + round > beat_interval;
+            if is_due {
+                beaten_at = Instant::now();
+            }
+            while vital.report(self.round(is_due).await).await.is_none() {}
+        }
+    }
+
+    async fn round(&mut self, beats: bool) -> Result<()> {
+        if beats {
+            self.registry.beat().await?;
+        }
+        self.registry.catch_up().await?;
+        let (now, losses) = (Instant::now(), self.broker.losses());
+        let replicas_differ = {
+            let routes = self.registry.routes();
+            routes.replicas.values().any(|replica| replica.events != self.patterns)
+        };
+        if replicas_differ || std::mem::replace(&mut self.losses, losses) != losses {
+            self.unsettled_until = now + QUIET_LISTING;
+        }
+        let reads_any_topic = self.patterns.iter().any(|pattern| pattern.first_segment().is_none());
+        if reads_any_topic || now < self.unsettled_until || now > self.listed_at + QUIET_LISTING {
+            let topics = self.broker.unblock(|broker| broker.list_topics()).await?;
+            self.listed_at = now;
+            self.publish(&topics);
+        }
+        self.read_hand_overs()
+    }
+
+    fn publish(&self, topics: &Listing) {
+        let (wire, identity) = (&self.broker.wire, &self.broker.identity);
+        let source = |place: &Place, content, since| {
+            let name = wire.names.topic(place);
+            let partitions = *topics.get(&name)?;
+            Some((name, Source { partitions, content, since }))
+        };
+        let plain = |place: Place| source(&place, Content::Events, None);
+
+        // A seat's holder also reads what only its siblings want, and the engine hands that over.
+        let mut events = Sources::from_iter(plain(Place::Inbox(identity.service.clone())));
+        let routes = self.registry.routes();
+        let running = routes.patterns_running_at(routes.time_of(&identity.replica));
+        for pattern in running.iter().chain(&self.patterns) {
+            let starts_now = identity.settings.start_from == StartFrom::Now;
+            let since = routes.patterns.get(pattern).copied().filter(|_| starts_now);
+            for (place, content) in places_of(wire, pattern, topics) {
+                let Some((name, found)) = source(&place, content, since) else { continue };
+                let known = events.entry(name).or_insert(found);
+                known.since = known.since.min(since);
+            }
+        }
+        update(&self.events, events, &self.event_places, wire);
+
+        let places =
+            self.patterns.iter().map(|p| Place::HandOver(identity.service.clone(), p.clone()));
+        update(&self.hand_overs, places.filter_map(plain).collect(), &[], wire);
+
+        for (places, sources) in self.requests.values() {
+            let found = places.iter().filter_map(|place| match place {
+                Place::Requests(subject, _) => {
+                    source(place, Content::Requests(subject.clone()), None)
+                }
+                _ => None,
+            });
+            update(sources, found.collect(), places, wire);
+        }
+    }
+}
+
+/// A `required` topic that is missing from `new` stays, so that its group notices and creates it.
+fn update(sources: &watch::Sender<Sources>, mut new: Sources, required: &[Place], wire: &Wire) {
+    sources.send_if_modified(|old| {
+        for name in required.iter().map(|place| wire.names.topic(place)) {
+            if let Some(source) = old.get(&name) {
+                new.entry(name).or_insert_with(|| source.clone());
+            }
+        }
+        let has_changed = *old != new;
+        *old = new;
+        has_changed
+    });
+}

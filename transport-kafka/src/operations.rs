@@ -1,0 +1,224 @@
+//! The operations for people: dead letters, watching, and removing.
+
+use std::{
+    hash::BuildHasher,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use async_trait::async_trait;
+use foldhash::{HashMap, quality::RandomState};
+use futures::{
+    StreamExt,
+    future::try_join_all,
+    stream::{self, BoxStream},
+};
+use postroad_core::{
+    Envelope, Pattern, PatternSet, Result, SmolStr,
+    transport::{Operations, ServiceStatus, StoredDeadLetter},
+};
+use rdkafka::{Message, Offset, consumer::Consumer as _};
+use tokio::sync::mpsc;
+
+use crate::{
+    KafkaTransport,
+    broker::Broker,
+    client::{Consumer, LOOKUP_TIMEOUT, ends_reader, partition_list, unavailable},
+    listener::places_of,
+    names::Place,
+    registry::forget_pattern,
+    scan::Scan,
+    status,
+    threads::{self, Detached},
+    wire::{Content, Record},
+};
+
+/// How many messages a stream's thread reads ahead.
+const READ_AHEAD: usize = 16;
+const TAIL_WAIT: Duration = Duration::from_millis(100);
+const TAIL_LISTING: Duration = Duration::from_secs(1);
+
+#[async_trait]
+impl Operations for KafkaTransport {
+    async fn status(&self, service: Option<&str>) -> Result<Vec<ServiceStatus>> {
+        status::of_services(self.broker()?, service).await
+    }
+
+    async fn tail(&self, pattern: &Pattern) -> Result<BoxStream<'static, Result<Envelope>>> {
+        let pattern = pattern.clone();
+        let tail = self.broker()?.unblock(move |broker| Tail::start(broker, pattern)).await?;
+        stream_from_thread(move |events| tail.run(events))
+    }
+
+    async fn dead_letters(
+        &self,
+        service: &str,
+    ) -> Result<BoxStream<'static, Result<StoredDeadLetter>>> {
+        let broker = Arc::clone(self.broker()?);
+        let topic = broker.wire.names.topic(&Place::DeadLetters(service.into()));
+        let live = broker.unblock({
+            let topic = topic.clone();
+            move |broker| live_letters(broker, &topic)
+        });
+        let live = live.await?;
+        let Some(&last) = live.last() else { return Ok(stream::empty().boxed()) };
+        stream_from_thread(move |letters| {
+            let mut scan = Scan::new(&broker, &topic)?;
+            while let Some(message) = scan.next_before(last + 1)? {
+                if live.binary_search(&message.offset()).is_ok() {
+                    let position =
+                        String::from_utf8_lossy(message.key().unwrap_or_default()).into();
+                    let letter = broker.wire.read_dead_letter(&message);
+                    if letters.blocking_send(Ok(StoredDeadLetter { letter, position })).is_err() {
+                        break;
+                    }
+                }
+            }
+            Ok(())
+        })
+    }
+
+    async fn delete_dead_letters(&self, service: &str, positions: &[String]) -> Result<()> {
+        let broker = self.broker()?;
+        for positions in positions.chunks(4096) {
+            let delete = |key: &String| {
+                broker.write(Place::DeadLetters(service.into()), Record::entry(key.clone(), None))
+            };
+            try_join_all(positions.iter().map(delete)).await?;
+        }
+        Ok(())
+    }
+
+    async fn remove_service(&self, service: &str, pattern: Option<&Pattern>) -> Result<()> {
+        let (broker, service) = (self.broker()?, SmolStr::new(service));
+        let names = &broker.wire.names;
+        let topics = broker.unblock(|broker| broker.list_topics()).await?;
+        let (topics, groups) = match pattern {
+            Some(pattern) => {
+                let routes = Place::Routes(service.clone());
+                if topics.contains_key(&names.topic(&routes)) {
+                    broker.write(routes, forget_pattern(pattern)).await?;
+                }
+                (vec![names.topic(&Place::HandOver(service, pattern.clone()))], Vec::new())
+            }
+            None => (
+                topics.into_keys().filter(|topic| names.is_only_for(&service, topic)).collect(),
+                vec![names.service_group(&service), names.hand_over_group(&service)],
+            ),
+        };
+        broker.unblock(move |broker| broker.delete(&as_strs(&topics), &as_strs(&groups))).await
+    }
+
+    async fn remove_namespace(&self) -> Result<()> {
+        let remove = |broker: &Arc<Broker>| {
+            let names = &broker.wire.names;
+            let topics: Vec<_> =
+                broker.list_topics()?.into_keys().filter(|t| names.owns(t)).collect();
+            let groups = broker.lookup.fetch_group_list(None, LOOKUP_TIMEOUT * 3);
+            let groups = groups.map_err(|why| unavailable("list Kafka's groups", why))?;
+            let groups = groups.groups().iter().map(|group| group.name());
+            broker.delete(&as_strs(&topics), &groups.filter(|g| names.owns(g)).collect::<Vec<_>>())
+        };
+        self.broker()?.unblock(remove).await
+    }
+}
+
+fn as_strs(names: &[impl AsRef<str>]) -> Vec<&str> {
+    names.iter().map(AsRef::as_ref).collect()
+}
+
+/// What `produce` sends, and then its error if it fails.
+fn stream_from_thread<T: Send + 'static>(
+    produce: impl FnOnce(&mpsc::Sender<Result<T>>) -> Result<()> + Send + 'static,
+) -> Result<BoxStream<'static, Result<T>>> {
+    let (sender, mut receiver) = mpsc::channel(READ_AHEAD);
+    threads::spawn("kafka-stream", move || {
+        if let Err(error) = produce(&sender) {
+            let _ = sender.blocking_send(Err(error));
+        }
+    })?;
+    Ok(stream::poll_fn(move |context| receiver.poll_recv(context)).boxed())
+}
+
+/// The offsets of the dead letters that were neither deleted nor written again, in order.
+pub(crate) fn live_letters(broker: &Broker, topic: &SmolStr) -> Result<Vec<i64>> {
+    if broker.partitions(topic)?.is_none() {
+        return Ok(Vec::new());
+    }
+    // Two hashes stand for a key, in a fraction of its memory.
+    let hashers = [RandomState::default(), RandomState::default()];
+    let mut latest = HashMap::default();
+    let mut scan = Scan::new(broker, topic)?;
+    let end = scan.end(broker)?;
+    while let Some(message) = scan.next_before(end)? {
+        let key = hashers.each_ref().map(|hasher| hasher.hash_one(message.key()));
+        match message.payload() {
+            Some(_) => latest.insert(key, message.offset()),
+            None => latest.remove(&key),
+        };
+    }
+    let mut offsets: Vec<_> = latest.into_values().collect();
+    offsets.sort_unstable();
+    Ok(offsets)
+}
+
+/// Reads the topics of a pattern by assignment, those that appear later too.
+struct Tail {
+    broker: Arc<Broker>,
+    pattern: Pattern,
+    reader: Detached<Consumer>,
+    /// What each topic holds, and how many of its partitions are read.
+    topics: HashMap<SmolStr, (Content, i32)>,
+}
+
+impl Tail {
+    fn start(broker: &Arc<Broker>, pattern: Pattern) -> Result<Self> {
+        let reader = broker.reader(TAIL_WAIT)?;
+        let mut tail =
+            Self { broker: Arc::clone(broker), pattern, reader, topics: HashMap::default() };
+        tail.add_new_partitions(true)?;
+        Ok(tail)
+    }
+
+    fn add_new_partitions(&mut self, from_end: bool) -> Result<()> {
+        let (listing, wire) = (self.broker.list_topics()?, &self.broker.wire);
+        for (place, content) in places_of(wire, &self.pattern, &listing) {
+            let topic = wire.names.topic(&place);
+            let Some(&count) = listing.get(&topic) else { continue };
+            let (_, known) = self.topics.entry(topic.clone()).or_insert((content, 0));
+            let ids: Vec<_> = (*known..count).map(|partition| (topic.clone(), partition)).collect();
+            let logs = self.broker.bounds(&ids)?;
+            let starts =
+                logs.iter().map(|log| Offset::Offset(if from_end { log.end } else { log.start }));
+            let assigned = self.reader.incremental_assign(&partition_list(ids.iter().zip(starts)));
+            assigned.map_err(|why| unavailable(format_args!("read {topic}"), why))?;
+            *known = count.max(*known);
+        }
+        Ok(())
+    }
+
+    fn run(mut self, events: &mpsc::Sender<Result<Envelope>>) -> Result<()> {
+        let mut patterns = PatternSet::new([&self.pattern]);
+        let mut listed_at = Instant::now();
+        while !events.is_closed() && !self.broker.closed.is_cancelled() {
+            if listed_at.elapsed() > TAIL_LISTING {
+                // A failure passes with the outage, and the next listing makes up for it.
+                let _ = self.add_new_partitions(false);
+                listed_at = Instant::now();
+            }
+            let message = match self.reader.poll(TAIL_WAIT) {
+                Some(Ok(message)) => message,
+                Some(Err(error)) if ends_reader(&error) => {
+                    return Err(unavailable("read on", error));
+                }
+                _ => continue,
+            };
+            let Some((content, _)) = self.topics.get(message.topic()) else { continue };
+            let read = self.broker.wire.read(content, &message);
+            if read.defect.is_none() && !patterns.matching(&read.envelope.subject).is_empty() {
+                let _ = events.blocking_send(Ok(read.envelope));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,247 @@
+//! A service's compacted topic of routes: its replicas' heartbeats, and the patterns it has had.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use postroad_core::{Pattern, Result, SmolStr, Subject, transport::Subscriptions};
+use rdkafka::{Message, message::BorrowedMessage};
+use serde::{Deserialize, Serialize};
+
+use crate::{broker::Broker, names::Place, scan::Scan, wire::Record};
+
+const SERVICE_KEY: &str = "service";
+const REPLICA_PREFIX: &str = "replica/";
+const PATTERN_PREFIX: &str = "pattern/";
+
+/// The value of every key. Only a heartbeat has more than the version and the service.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Value {
+    v: u32,
+    service: SmolStr,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lease_ms: Option<i64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    events: Vec<SmolStr>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    requests: Vec<SmolStr>,
+}
+
+impl Value {
+    fn of(service: &SmolStr) -> Self {
+        Self { v: 1, service: service.clone(), ..Self::default() }
+    }
+
+    fn to_bytes(&self) -> Bytes {
+        serde_json::to_vec(self).unwrap_or_default().into()
+    }
+}
+
+pub(crate) struct Replica {
+    pub events: Vec<Pattern>,
+    pub requests: Vec<Subject>,
+    /// By the broker's clock.
+    seen_at: i64,
+    lease_ms: i64,
+    /// As it was read, so that the same heartbeat is not parsed again.
+    value: Vec<u8>,
+}
+
+/// What the topic holds.
+#[derive(Default)]
+pub(crate) struct Routes {
+    pub service: Option<SmolStr>,
+    pub replicas: BTreeMap<SmolStr, Replica>,
+    /// When each was first listened to, by the broker's clock.
+    pub patterns: BTreeMap<Pattern, i64>,
+}
+
+impl Routes {
+    pub fn read(broker: &Broker, topic: &SmolStr) -> Result<Self> {
+        let mut routes = Self::default();
+        let mut scan = Scan::new(broker, topic)?;
+        let end = scan.end(broker)?;
+        while let Some(message) = scan.next_before(end)? {
+            routes.apply(&message, "");
+        }
+        Ok(routes)
+    }
+
+    pub fn running_at(&self, now: i64) -> impl Iterator<Item = (&SmolStr, &Replica)> {
+        let is_running =
+            move |replica: &Replica| now.saturating_sub(replica.seen_at) <= replica.lease_ms;
+        self.replicas.iter().filter(move |(_, replica)| is_running(replica))
+    }
+
+    pub fn patterns_running_at(&self, now: i64) -> Vec<Pattern> {
+        let all: BTreeSet<_> =
+            self.running_at(now).flat_map(|(_, replica)| &replica.events).collect();
+        all.into_iter().cloned().collect()
+    }
+
+    /// The time of a replica's last heartbeat. Judged by it, no other dies of an outage they share.
+    pub fn time_of(&self, replica: &str) -> i64 {
+        self.replicas.get(replica).map_or(0, |own| own.seen_at)
+    }
+
+    fn apply(&mut self, message: &BorrowedMessage<'_>, own_id: &str) {
+        let key = message.key().and_then(|key| str::from_utf8(key).ok()).unwrap_or_default();
+        let time = message.timestamp().to_millis().unwrap_or_default();
+        let parse = |value| serde_json::from_slice(value).ok().filter(|value: &Value| value.v == 1);
+        if key == SERVICE_KEY {
+            self.service = message.payload().and_then(parse).map(|value| value.service);
+        } else if let Some(Ok(pattern)) = key.strip_prefix(PATTERN_PREFIX).map(Pattern::new) {
+            match message.payload() {
+                Some(_) => _ = self.patterns.entry(pattern).or_insert(time),
+                None => _ = self.patterns.remove(&pattern),
+            }
+        } else if let Some(id) = key.strip_prefix(REPLICA_PREFIX) {
+            let known = self.replicas.remove(id);
+            if let Some(own) = known.as_ref().filter(|_| id == own_id) {
+                self.forgive_silence(time.saturating_sub(own.seen_at), own.lease_ms);
+            }
+            let replica = message.payload().and_then(|bytes| {
+                known
+                    .filter(|known| known.value == bytes)
+                    .or_else(|| Some(Replica::new(parse(bytes)?, bytes)))
+            });
+            self.replicas
+                .extend(replica.map(|replica| (id.into(), Replica { seen_at: time, ..replica })));
+        }
+    }
+
+    /// While our own heartbeats did not get through, those of others may not have either.
+    fn forgive_silence(&mut self, silence: i64, lease_ms: i64) {
+        if silence > lease_ms / 2 {
+            for other in self.replicas.values_mut() {
+                other.seen_at = other.seen_at.saturating_add(silence);
+            }
+        }
+    }
+}
+
+impl Replica {
+    fn new(parsed: Value, value: &[u8]) -> Self {
+        Self {
+            events: parsed.events.iter().filter_map(|text| text.parse().ok()).collect(),
+            requests: parsed.requests.iter().filter_map(|text| text.parse().ok()).collect(),
+            seen_at: 0,
+            lease_ms: parsed.lease_ms.unwrap_or_default(),
+            value: value.into(),
+        }
+    }
+}
+
+pub(crate) fn forget_pattern(pattern: &Pattern) -> Record {
+    Record::entry(format!("{PATTERN_PREFIX}{pattern}"), None)
+}
+
+/// A record that changes nothing, whose append time shows the broker's clock.
+pub(crate) fn clock_reading() -> Record {
+    Record::entry("clock", None)
+}
+
+/// One replica's part in its service's routes.
+pub(crate) struct Registry {
+    broker: Arc<Broker>,
+    place: Place,
+    patterns: Vec<Pattern>,
+    heartbeat: Bytes,
+    /// With [`Broker::losses`] at its start. It stays locked while the broker is asked.
+    scan: Mutex<Option<(Scan, u64)>>,
+    routes: Mutex<Routes>,
+}
+
+impl Registry {
+    pub fn new(broker: &Arc<Broker>, wanted: &Subscriptions) -> Arc<Self> {
+        let service = &broker.identity.service;
+        let heartbeat = Value {
+            lease_ms: Some(broker.identity.settings.lease.as_millis() as i64),
+            events: wanted.events.iter().map(|pattern| pattern.as_str().into()).collect(),
+            requests: wanted.requests.iter().map(|subject| subject.as_str().into()).collect(),
+            ..Value::of(service)
+        };
+        Arc::new(Self {
+            broker: Arc::clone(broker),
+            place: Place::Routes(service.clone()),
+            patterns: wanted.events.clone(),
+            heartbeat: heartbeat.to_bytes(),
+            scan: Mutex::default(),
+            routes: Mutex::default(),
+        })
+    }
+
+    /// The routes as they were last read.
+    pub fn routes(&self) -> parking_lot::MutexGuard<'_, Routes> {
+        self.routes.lock()
+    }
+
+    /// Reads all that was written before this call. With no news that is one small request.
+    pub async fn catch_up(self: &Arc<Self>) -> Result<()> {
+        let registry = Arc::clone(self);
+        self.broker.unblock(move |broker| registry.read_news(broker)).await
+    }
+
+    fn read_news(&self, broker: &Broker) -> Result<()> {
+        let mut kept = self.scan.lock();
+        let losses = broker.losses();
+        // A scan that fails is not put back.
+        let (mut scan, mut afresh) = match kept.take().filter(|(_, then)| *then == losses) {
+            Some((scan, _)) => (scan, None),
+            None => {
+                broker.ensure(std::slice::from_ref(&self.place))?;
+                (Scan::new(broker, &broker.wire.names.topic(&self.place))?, Some(Routes::default()))
+            }
+        };
+        let end = scan.end(broker)?;
+        if end < scan.position() {
+            broker.report_loss("the topic of routes has started again");
+            return Err(crate::client::unavailable("read the routes", "their topic is new"));
+        }
+        while let Some(message) = scan.next_before(end)? {
+            match &mut afresh {
+                Some(routes) => routes.apply(&message, &broker.identity.replica),
+                None => self.routes().apply(&message, &broker.identity.replica),
+            }
+        }
+        afresh.into_iter().for_each(|routes| *self.routes() = routes);
+        *kept = Some((scan, losses));
+        Ok(())
+    }
+
+    /// Writes a heartbeat, adds what the routes lack of this replica, and removes dead replicas.
+    pub async fn beat(&self) -> Result<()> {
+        let identity = &self.broker.identity;
+        let mut records = vec![replica_entry(&identity.replica, Some(self.heartbeat.clone()))];
+        {
+            let routes = self.routes();
+            let service = routes.service.is_none().then(|| SERVICE_KEY.to_owned());
+            let patterns = self.patterns.iter().filter(|own| !routes.patterns.contains_key(own));
+            let keys = patterns.map(|pattern| format!("{PATTERN_PREFIX}{pattern}")).chain(service);
+            records.extend(
+                keys.map(|key| Record::entry(key, Some(Value::of(&identity.service).to_bytes()))),
+            );
+            // Long dead, so that the deletion cannot overtake the heartbeat of one that comes back.
+            let now = routes.time_of(&identity.replica);
+            let is_dead = |other: &Replica| now.saturating_sub(other.seen_at) / 3 > other.lease_ms;
+            let dead = routes.replicas.iter().filter(|(_, other)| is_dead(other));
+            records.extend(dead.map(|(id, _)| replica_entry(id, None)));
+        }
+        let writes =
+            records.into_iter().map(|record| self.broker.write(self.place.clone(), record));
+        futures::future::try_join_all(writes).await.map(drop)
+    }
+
+    pub async fn withdraw(&self) -> Result<()> {
+        let record = replica_entry(&self.broker.identity.replica, None);
+        self.broker.write(self.place.clone(), record).await.map(drop)
+    }
+}
+
+fn replica_entry(replica: &str, value: Option<Bytes>) -> Record {
+    Record::entry(format!("{REPLICA_PREFIX}{replica}"), value)
+}

@@ -1,0 +1,137 @@
+//! The caller's side of calls: a thread that reads one partition of the service's reply topic.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::{Duration, Instant},
+};
+
+use postroad_core::{
+    Envelope, Error, ErrorKind, Result,
+    transport::{PendingCalls, Reply},
+};
+use rdkafka::{Message, Offset, consumer::Consumer as _};
+use tokio::sync::watch;
+
+use crate::{
+    broker::Broker,
+    client::{Pulse, ends_reader, partition_list, unavailable},
+    names::{Place, stable_hash},
+    threads,
+    wire::ReplyAddress,
+};
+
+const FETCH_WAIT: Duration = Duration::from_millis(500);
+/// After this long with no reply, the reader checks that its topic is still the same.
+const QUIET: Duration = Duration::from_secs(1);
+/// How many records are read again by a reader whose position is void.
+const LOOK_BACK: i64 = 10_000;
+
+pub(crate) struct Replies {
+    broker: Arc<Broker>,
+    pub calls: PendingCalls,
+    /// Set once the reader's position is fixed, so that no reply to it can be missed.
+    address: watch::Sender<Option<Result<ReplyAddress>>>,
+    is_started: AtomicBool,
+}
+
+impl Replies {
+    /// Nothing is created or read until the first call.
+    pub fn new(broker: &Arc<Broker>) -> Arc<Self> {
+        let (calls, address, is_started) = Default::default();
+        Arc::new(Self { broker: Arc::clone(broker), calls, address, is_started })
+    }
+
+    pub async fn call(self: &Arc<Self>, request: Envelope) -> Reply {
+        let broker = &self.broker;
+        let place = broker.wire.request_place(&request)?;
+        let reply = self.calls.register(request.id.clone()).reply();
+        let written = async {
+            let address = self.address().await?;
+            broker.write(place, broker.wire.request(request, &address, broker.clock.now())).await
+        };
+        // A reply may overtake the confirmation, and a stop ends the wait for either.
+        tokio::select! {
+            biased;
+            reply = reply => reply,
+            Err(error) = written => Err(error),
+        }
+    }
+
+    async fn address(self: &Arc<Self>) -> Result<ReplyAddress> {
+        if let Some(known) = &*self.address.borrow() {
+            return known.clone();
+        }
+        if !self.is_started.swap(true, SeqCst) {
+            let replies = Arc::clone(self);
+            threads::spawn("kafka-replies", move || replies.run())
+                .inspect_err(|_| self.is_started.store(false, SeqCst))?;
+        }
+        let mut address = self.address.subscribe();
+        let limit = self.broker.identity.settings.publish_timeout;
+        let known = tokio::time::timeout(limit, address.wait_for(Option::is_some)).await;
+        known.ok().and_then(|known| known.ok()?.clone()).unwrap_or_else(|| {
+            let why = format_args!("the reply topic could not be read within {limit:?}");
+            Err(Error::new(ErrorKind::PublishFailed, why))
+        })
+    }
+
+    fn run(&self) {
+        let vital = self.broker.vitals.register("reading replies");
+        let mut pulse = Pulse::new(vital, self.broker.wire.names.ping());
+        let mut look_back = 0;
+        while !self.broker.closed.is_cancelled() {
+            let Err(error) = self.read(&mut pulse, &mut look_back) else { continue };
+            let is_refusal = error.kind() == ErrorKind::InvalidConfig;
+            let refusal =
+                is_refusal.then(|| Err(Error::new(ErrorKind::PublishFailed, error.message())));
+            self.address.send_replace(refusal);
+            std::thread::sleep(pulse.down(error.message()));
+        }
+    }
+
+    /// Returns when the transport closes or a new reader is needed.
+    fn read(&self, pulse: &mut Pulse, look_back: &mut i64) -> Result<()> {
+        let broker = &self.broker;
+        let losses = broker.losses();
+        let reader = broker.reader(FETCH_WAIT)?;
+        let listing = broker.ensure(&[Place::Replies(broker.identity.service.clone())])?;
+        let Some((topic, partitions)) = listing.into_iter().next() else { return Ok(()) };
+        let partition = (stable_hash(&broker.identity.replica) % partitions as u64) as i32;
+        let ids = [(topic.clone(), partition)];
+        let log = || broker.bounds(&ids).map(|mut logs| logs.pop().unwrap_or_default());
+        let mut position = log().map(|log| log.start.max(log.end - *look_back))?;
+        let assigned = reader.assign(&partition_list([(&ids[0], Offset::Offset(position))]));
+        assigned.map_err(|why| unavailable("read replies", why))?;
+        *look_back = LOOK_BACK;
+        self.address.send_replace(Some(Ok(ReplyAddress { topic: topic.clone(), partition })));
+
+        let mut heard_at = Instant::now();
+        while !broker.closed.is_cancelled() && broker.losses() == losses {
+            match reader.poll(FETCH_WAIT) {
+                Some(Ok(message)) => {
+                    (position, heard_at) = (message.offset() + 1, Instant::now());
+                    if let Some((request, reply)) = broker.wire.read_reply(&message) {
+                        self.calls.complete(&request, reply);
+                    }
+                }
+                Some(Err(error)) if ends_reader(&error) => {
+                    return Err(unavailable("read replies", error));
+                }
+                None if heard_at.elapsed() > QUIET && broker.contact.latency().is_some() => {
+                    heard_at = Instant::now();
+                    let is_gone = matches!(broker.partitions(&topic), Ok(None));
+                    if is_gone || log().is_ok_and(|log| log.end < position) {
+                        broker.report_loss(&format!("the topic {topic} was deleted"));
+                        return Err(unavailable("read replies", "their topic was deleted"));
+                    }
+                }
+                _ => {}
+            }
+            pulse.check(&reader);
+        }
+        Ok(())
+    }
+}
