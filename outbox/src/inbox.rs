@@ -1,0 +1,179 @@
+//! Applying each message once.
+
+use std::{
+    fmt,
+    ops::{Deref, DerefMut},
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use postroad_core::{
+    FromMessage, HandlerError, Inbound, MessageId, Result, SmolStr, engine::RouteKind,
+};
+use postroad_interceptors::{FromFn, Next, from_fn};
+use sqlx::{PgConnection, PgPool, PgTransaction};
+use tokio::{
+    sync::{Mutex, OnceCell, OwnedMutexGuard},
+    time::Instant,
+};
+
+use crate::{
+    outbox::identity,
+    schema,
+    sql::{self, BY_INDEX, Literal, failed},
+};
+
+const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
+const SWEEP_BATCH: u64 = 5000;
+
+/// The transaction of a handler wrapped in [`Outbox::once`](crate::Outbox::once).
+///
+/// The message's id is already recorded in it. It commits when the handler succeeds, and rolls
+/// back otherwise. Use it as a sqlx transaction: `query.execute(&mut *inbox)`.
+pub struct Inbox(OwnedMutexGuard<PgTransaction<'static>>);
+
+/// The transaction on its way from the layer to the handler, and back.
+type Lent = Arc<Mutex<PgTransaction<'static>>>;
+
+impl<S: Sync> FromMessage<S> for Inbox {
+    async fn from_message(message: &Inbound, _: &S) -> Result<Self, HandlerError> {
+        let unwrapped = "a handler that takes an `Inbox` must be wrapped: `outbox.once(name, …)`";
+        let lent = Arc::clone(message.extension::<Lent>().ok_or(unwrapped)?);
+        Ok(Self(lent.try_lock_owned().map_err(|_| "a handler can take only one `Inbox`")?))
+    }
+}
+
+impl Deref for Inbox {
+    type Target = PgConnection;
+
+    fn deref(&self) -> &PgConnection {
+        &self.0
+    }
+}
+
+impl DerefMut for Inbox {
+    fn deref_mut(&mut self) -> &mut PgConnection {
+        &mut self.0
+    }
+}
+
+impl fmt::Debug for Inbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Inbox")
+    }
+}
+
+/// The layer that runs one handler in a transaction, unless it has handled the message before.
+pub(crate) fn layer(pool: PgPool, name: &str, retention: Duration) -> FromFn<Inbound> {
+    let (name, migrated, next_sweep) = (name.into(), OnceCell::new(), Arc::default());
+    let ledger = Arc::new(Ledger { pool, name, retention, migrated, next_sweep });
+    from_fn(move |message, next| Arc::clone(&ledger).handle(message, next))
+}
+
+/// One handler's records.
+struct Ledger {
+    pool: PgPool,
+    name: SmolStr,
+    retention: Duration,
+    migrated: OnceCell<()>,
+    /// Locked while a sweep runs.
+    next_sweep: Arc<Mutex<Option<Instant>>>,
+}
+
+impl Ledger {
+    async fn handle(
+        self: Arc<Self>,
+        mut message: Inbound,
+        next: Next<Inbound>,
+    ) -> Result<Bytes, HandlerError> {
+        self.check_name(&message)?;
+        self.migrated.get_or_try_init(|| schema::migrate(&self.pool)).await?;
+        self.sweep_if_due();
+        let mut transaction = self.pool.begin().await.map_err(failed)?;
+        if sql::execute(&mut *transaction, self.record(&message)?).await? == 0 {
+            tracing::debug!(id = %message.envelope().id, handler = %self.name, "skipped a duplicate");
+            return match message.route().kind {
+                RouteKind::Event => Ok(Bytes::new()),
+                RouteKind::Request => Err(HandlerError::new(
+                    "DUPLICATE",
+                    "this call has taken effect, but its reply was lost",
+                )),
+            };
+        }
+        let lent: Lent = Arc::new(Mutex::new(transaction));
+        message.insert_extension(Arc::clone(&lent));
+        let reply = next.run(message).await?;
+        commit(lent).await?;
+        Ok(reply)
+    }
+
+    /// Two routes under one name would each take the other's events for duplicates. The router
+    /// tells them apart by changing their names.
+    fn check_name(&self, message: &Inbound) -> Result<(), String> {
+        let (name, route) = (&self.name, &message.route().name);
+        if name == route {
+            return Ok(());
+        }
+        Err(format!("the inbox name {name:?} is shared or changed by {route:?}: use one per route"))
+    }
+
+    /// The insert waits for another replica that has the same message, until that one commits or
+    /// rolls back. The timeout ends the transaction of a replica that froze.
+    fn record(&self, message: &Inbound) -> Result<String> {
+        let identity = identity(message.client())?;
+        let timeout = message.route().settings.timeout.unwrap_or(identity.settings.handler_timeout);
+        Ok(format!(
+            "SET LOCAL idle_in_transaction_session_timeout = {}; \
+             INSERT INTO postroad_inbox (service, handler, id, expires_at) \
+             VALUES ({}, {}, {}, now() + {}) ON CONFLICT DO NOTHING",
+            timeout.as_millis().clamp(1, i32::MAX as u128),
+            Literal(&identity.service),
+            Literal(&self.name),
+            stored_id(&message.envelope().id),
+            sql::interval(self.retention),
+        ))
+    }
+
+    /// Deletes expired records in the background. The table grows only while handlers run.
+    fn sweep_if_due(&self) {
+        let Ok(mut next_sweep) = Arc::clone(&self.next_sweep).try_lock_owned() else { return };
+        if next_sweep.is_some_and(|due| Instant::now() < due) {
+            return;
+        }
+        let (pool, interval) = (self.pool.clone(), SWEEP_INTERVAL.min(self.retention));
+        tokio::spawn(async move {
+            if let Err(error) = sweep(&pool).await {
+                tracing::warn!("could not delete the inbox's expired records: {error}");
+            }
+            *next_sweep = Some(Instant::now() + interval);
+        });
+    }
+}
+
+async fn commit(lent: Lent) -> Result<()> {
+    let mut transaction = lent.lock().await;
+    // PostgreSQL answers the COMMIT of a failed transaction with a silent rollback, so a handler
+    // that ignored an error would lose its event. The SELECT fails in that case. The BEGIN is for
+    // sqlx, which rolls back a transaction that it has not seen end.
+    sql::execute(&mut **transaction, "SELECT; COMMIT; BEGIN".into()).await.map(drop)
+}
+
+async fn sweep(pool: &PgPool) -> Result<()> {
+    let delete = format!(
+        "{BY_INDEX} DELETE FROM postroad_inbox WHERE ctid = ANY (ARRAY(
+             SELECT ctid FROM postroad_inbox WHERE expires_at < now()
+             LIMIT {SWEEP_BATCH} FOR UPDATE SKIP LOCKED))"
+    );
+    while sql::in_time(sql::execute(pool, delete.clone())).await? == SWEEP_BATCH {}
+    Ok(())
+}
+
+/// The id as SQL. Other producers' ids may not fit an index or a text column, and are hashed.
+fn stored_id(id: &MessageId) -> String {
+    let text = id.to_string();
+    if text.len() <= 200 && !text.contains('\0') {
+        return Literal(&text).to_string();
+    }
+    format!("'sha256:' || encode(sha256(decode('{}', 'hex')), 'hex')", hex::encode(text))
+}

@@ -1,0 +1,137 @@
+//! Reading rows as envelopes, and settling them.
+
+use bytes::Bytes;
+use postroad_core::{Envelope, Error, ErrorKind, Headers, Outlet, Result, Subject, check_name};
+use sqlx::{Decode, Postgres, Row as _, postgres::PgRow};
+
+use super::news::{Lane, Snapshot, Span};
+use crate::{
+    emit::check_id,
+    headers,
+    sql::{self, BY_INDEX, Connections, Literal},
+};
+
+const MAX_ROWS: usize = 2000;
+const MAX_BYTES: usize = 2 << 20;
+
+/// What a row may hold beyond the size of its message: names, and the JSON around its headers.
+const ROW_OVERHEAD: usize = 7 * Headers::MAX_SIZE;
+
+/// The columns of any length, in the order in which [`envelope`] reads them.
+const CONTENT: [&str; 8] =
+    ["id", "subject", "target", "headers", "key", "key_bytes", "payload", "payload_bytes"];
+
+pub(super) struct Row {
+    pub seq: i64,
+    /// The event, or why the row is none.
+    pub event: Result<Envelope>,
+}
+
+/// Reads the first rows of `span` that were committed by `snapshot`. It takes no lock.
+pub(super) async fn read(
+    database: &Connections,
+    lane: &Lane,
+    outlet: &Result<Outlet>,
+    span: Span,
+    snapshot: &Snapshot,
+) -> Result<Vec<Row>> {
+    let limit = outlet.as_ref().map_or(0, |outlet| outlet.identity().settings.max_message_size);
+    let largest = limit + ROW_OVERHEAD;
+    // `octet_length` does not load a large value, and a row that is too large stays on the server.
+    let size = CONTENT.map(|column| format!("coalesce(octet_length({column}), 0)")).join(" + ");
+    let content = CONTENT.map(|column| format!("CASE WHEN size <= {largest} THEN {column} END"));
+    let select = format!(
+        "{BY_INDEX} SET LOCAL bytea_output = hex;
+         SELECT {}, seq, size, least(greatest(date_part('epoch', created_at) * 1000, 0), 9e15)::bigint
+         FROM (
+             SELECT *, sum(size) OVER (ORDER BY seq ROWS UNBOUNDED PRECEDING) AS total
+             FROM (
+                 SELECT {}, seq, created_at, {size} AS size FROM postroad_outbox
+                 WHERE {} AND {} ORDER BY seq LIMIT {MAX_ROWS}
+             ) AS first
+         ) AS summed
+         WHERE total - size < {MAX_BYTES} ORDER BY seq",
+        sql::list(content),
+        sql::list(CONTENT),
+        lane.rows(span),
+        snapshot.rows(),
+    );
+    let sendable = outlet.clone().and_then(|_| check_name("service name", &lane.service));
+    let rows = database.rows(select).await?.into_iter().map(|row| {
+        let (seq, size): (i64, i32) = (get(&row, 8)?, get(&row, 9)?);
+        let event = sendable.clone().and_then(|()| {
+            if size as usize > largest {
+                let fault = format_args!("the row has {size} bytes; the limit is {limit}");
+                return Err(Error::new(ErrorKind::TooLarge, fault));
+            }
+            envelope(&row, &lane.service)
+        });
+        Ok(Row { seq, event })
+    });
+    rows.collect()
+}
+
+fn envelope(row: &PgRow, service: &str) -> Result<Envelope> {
+    let id: &str = get(row, 0)?;
+    check_id(id)?;
+    let subject = Subject::new(get(row, 1)?)?;
+    let target = get::<Option<&str>>(row, 2)?.filter(|target| *target != "*");
+    target.map(|target| check_name("target", target)).transpose()?;
+    let timestamp = get::<i64>(row, 10)?.unsigned_abs();
+    Ok(Envelope {
+        target: target.map(Into::into),
+        headers: get::<Option<&str>>(row, 3)?.map(headers::decode).transpose()?.unwrap_or_default(),
+        key: text_or_bytes(row, 4)?,
+        ..Envelope::received(id.into(), subject, service.into(), timestamp, text_or_bytes(row, 6)?)
+    })
+}
+
+/// The value of a text column, or of the `bytea` column after it.
+fn text_or_bytes(row: &PgRow, column: usize) -> Result<Option<Bytes>> {
+    match (get::<Option<&str>>(row, column)?, get::<Option<Vec<u8>>>(row, column + 1)?) {
+        (Some(text), None) => Ok(Some(Bytes::copy_from_slice(text.as_bytes()))),
+        (None, bytes) => Ok(bytes.map(Bytes::from)),
+        (Some(_), Some(_)) => {
+            let name = CONTENT[column];
+            let fault = format_args!("both `{name}` and `{name}_bytes` are set");
+            Err(Error::new(ErrorKind::InvalidPayload, fault))
+        }
+    }
+}
+
+fn get<'r, T: Decode<'r, Postgres>>(row: &'r PgRow, column: usize) -> Result<T> {
+    row.try_get_unchecked(column).map_err(sql::failed)
+}
+
+/// Deletes the rows that were sent, and parks those that never can be.
+pub(super) async fn settle(
+    database: &Connections,
+    lane: &Lane,
+    sent: impl Iterator<Item = i64> + Clone,
+    parked: &[(i64, Error)],
+) -> Result<()> {
+    let mut changes = String::new();
+    if let Some(rows) = exactly(lane, sent) {
+        changes += &format!("DELETE FROM postroad_outbox WHERE {rows};");
+    }
+    if let Some(rows) = exactly(lane, parked.iter().map(|(seq, _)| *seq)) {
+        let reason = |(seq, error): &(i64, Error)| {
+            format!("WHEN {seq} THEN {} ", Literal(&error.to_string()))
+        };
+        let reasons: String = parked.iter().map(reason).collect();
+        changes += &format!(
+            "UPDATE postroad_outbox SET parked_reason = CASE seq {reasons} END WHERE {rows};"
+        );
+    }
+    if !changes.is_empty() {
+        // A crash that undoes this costs only duplicates, so it need not wait for the disk.
+        database.rows(format!("{BY_INDEX} SET LOCAL synchronous_commit = off; {changes}")).await?;
+    }
+    Ok(())
+}
+
+/// The condition of just these rows. The `+ 0` makes it one scan of the index, not one for each.
+fn exactly(lane: &Lane, seqs: impl Iterator<Item = i64> + Clone) -> Option<String> {
+    let span = Span { first: seqs.clone().min()?, last: seqs.clone().max()? };
+    Some(format!("{} AND seq + 0 = ANY ('{{{}}}'::bigint[])", lane.rows(span), sql::list(seqs)))
+}

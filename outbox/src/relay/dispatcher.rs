@@ -1,0 +1,260 @@
+//! The relay's main loop.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use postroad_core::{MessageId, Result, transport::Identity};
+use sqlx::PgPool;
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{Instant, sleep_until, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    RETRY, Shared,
+    leases::Leases,
+    news::{self, Lane, Lookout, Span},
+    pass::Pass,
+};
+use crate::sql::{self, Connections};
+
+// The relay polls, since a NOTIFY would make the application's commits take turns. The wait is a
+// tenth of the time since the last row, within these bounds.
+const BUSY_POLL: Duration = Duration::from_millis(10);
+const IDLE_POLL: Duration = Duration::from_millis(250);
+
+/// How long a stop waits for committed rows to be sent, and then for the writes under way.
+const FLUSH_LIMIT: Duration = Duration::from_secs(5);
+const LAST_WRITES_LIMIT: Duration = Duration::from_secs(1);
+
+/// Bounds the memory of a relay for many services.
+const PASSES_PER_TRANSPORT: usize = 4;
+
+pub(super) struct Dispatcher {
+    shared: Arc<Shared>,
+    database: Connections,
+    leases: Leases,
+    lookout: Lookout,
+    lanes: BTreeMap<Lane, Work>,
+    passes: JoinSet<(Pass, Result<()>)>,
+    staged: watch::Receiver<u64>,
+    last_activity: Option<Instant>,
+    next_look: Instant,
+    failures: u32,
+}
+
+/// What there is to do in a lane.
+struct Work {
+    /// Where rows wait that no pass has.
+    waiting: Option<Span>,
+    confirmed: BTreeMap<i64, MessageId>,
+    has_pass: bool,
+    failures: u32,
+    /// When the next pass may start. The lane that has waited longest goes first.
+    turn: Instant,
+}
+
+impl Dispatcher {
+    pub fn new(shared: Arc<Shared>, pool: PgPool, identity: &Identity) -> Self {
+        let mut leases = Leases::new(identity.replica.clone(), identity.settings.lease);
+        shared.service.iter().for_each(|service| leases.want(service));
+        Self {
+            database: Connections::new(pool, 1),
+            leases,
+            lookout: Lookout::new(shared.service.clone()),
+            lanes: BTreeMap::new(),
+            passes: JoinSet::new(),
+            staged: shared.figures.staged.clone(),
+            last_activity: None,
+            next_look: Instant::now(),
+            failures: 0,
+            shared,
+        }
+    }
+
+    pub async fn run(mut self, stop: &CancellationToken) {
+        while !stop.is_cancelled() {
+            self.step().await;
+            stop.run_until_cancelled(self.wait()).await;
+        }
+        if !matches!(timeout(FLUSH_LIMIT, self.flush()).await, Ok(Ok(()))) {
+            tracing::warn!("the outbox was not flushed: its rows wait for the next relay");
+        }
+        self.leases.end_terms();
+        let passes = async { while self.passes.join_next().await.is_some() {} };
+        if timeout(LAST_WRITES_LIMIT, passes).await.is_err() {
+            self.shared.abandon.cancel();
+            while self.passes.join_next().await.is_some() {}
+        }
+        if let Err(error) = self.leases.release(&self.database).await {
+            tracing::warn!("the outbox's lease is left to run out: {error}");
+        }
+        self.database.close().await;
+    }
+
+    /// Waits until the rows committed so far are sent, by this relay or by the one with the lease.
+    async fn flush(&mut self) -> Result<()> {
+        let mut so_far = Lookout::new(self.shared.service.clone());
+        // The first try may meet a connection that broke while it was idle.
+        if so_far.look(&self.database, &sql::array([])).await.is_err() {
+            so_far.look(&self.database, &sql::array([])).await?;
+        }
+        let Some(snapshot) = so_far.seen() else { return Ok(()) };
+        while so_far.any_waits(&self.database, snapshot).await? {
+            self.leases.renew_soon();
+            self.next_look = Instant::now();
+            self.step().await;
+            let _ = timeout(5 * BUSY_POLL, self.end_of_pass()).await;
+        }
+        Ok(())
+    }
+
+    async fn step(&mut self) {
+        if Instant::now() >= self.next_look {
+            match self.look().await {
+                Ok(wait) => {
+                    if std::mem::take(&mut self.failures) > 0 {
+                        tracing::info!("the outbox's relay reaches the database again");
+                    }
+                    self.next_look = (Instant::now() + wait).min(self.leases.renewal());
+                }
+                Err(error) => {
+                    if self.failures == 0 {
+                        tracing::warn!("the outbox's relay cannot read the database: {error}");
+                    }
+                    self.failures = self.failures.saturating_add(1);
+                    self.lookout.forget();
+                    self.next_look = Instant::now() + RETRY.wait(self.failures);
+                }
+            }
+        }
+        self.start_passes();
+    }
+
+    /// Sees to the leases and notes the new rows. Returns how long to wait before the next look.
+    async fn look(&mut self) -> Result<Duration> {
+        if self.leases.renew(&self.database).await? {
+            self.lookout.forget();
+        }
+        self.lanes.retain(|lane, work| work.has_pass || self.leases.term(&lane.service).is_some());
+        if self.shared.service.is_some() && self.leases.held().len() == 0 {
+            return Ok(4 * IDLE_POLL);
+        }
+        let news = self.lookout.look(&self.database, &sql::array(self.leases.held())).await?;
+        for (lane, span) in news.lanes {
+            self.leases.want(&lane.service);
+            if let Some(span) = span.filter(|_| self.leases.term(&lane.service).is_some()) {
+                let work = self.lanes.entry(lane).or_insert_with(Work::new);
+                work.waiting = Some(span.cover(work.waiting));
+                self.last_activity = Some(Instant::now());
+            }
+        }
+        let mut released = false;
+        for service in news.due {
+            released |= news::release_due(&self.database, &service).await?;
+        }
+        let quiet = self.last_activity.map_or(Duration::MAX, |last| last.elapsed());
+        Ok(if released { Duration::ZERO } else { (quiet / 10).clamp(BUSY_POLL, IDLE_POLL) })
+    }
+
+    fn start_passes(&mut self) {
+        let Some(snapshot) = self.lookout.seen() else { return };
+        // Lanes of unknown transports, whose rows are only parked, share one count.
+        let outlets = self.shared.client.outlets();
+        let outlet =
+            |lane: &Lane| outlets.iter().position(|outlet| outlet.name() == lane.transport);
+        let mut running = BTreeMap::<_, usize>::new();
+        let mut lanes: Vec<_> = self.lanes.iter_mut().collect();
+        lanes.sort_by_key(|(_, work)| (!work.has_pass, work.turn));
+        for (lane, work) in lanes {
+            let running = running.entry(outlet(lane)).or_default();
+            if !work.has_pass
+                && *running < PASSES_PER_TRANSPORT
+                && work.turn <= Instant::now()
+                && let Some(term) = self.leases.term(&lane.service).filter(|term| term.is_running())
+            {
+                let mut pass = Pass {
+                    shared: Arc::clone(&self.shared),
+                    lane: lane.clone(),
+                    snapshot: snapshot.clone(),
+                    term: term.clone(),
+                    left: work.waiting.take(),
+                    confirmed: std::mem::take(&mut work.confirmed),
+                };
+                work.has_pass = true;
+                self.passes.spawn(async move {
+                    let result = pass.run().await;
+                    (pass, result)
+                });
+            }
+            *running += usize::from(work.has_pass);
+        }
+    }
+
+    /// Waits until there may be something to do.
+    async fn wait(&mut self) {
+        let now = Instant::now();
+        let turns = self.lanes.values().map(|work| work.turn).filter(|turn| *turn > now);
+        let wake = turns.fold(self.next_look, Instant::min);
+        let is_dozing = self.next_look > now + 2 * BUSY_POLL
+            && self.failures == 0
+            && self.leases.held().len() > 0;
+        let mut staged = self.staged.clone();
+        tokio::select! {
+            () = sleep_until(wake) => {}
+            () = self.end_of_pass() => {}
+            Ok(()) = staged.changed(), if is_dozing => {
+                // This process has written a row, so a commit is near.
+                self.staged = staged;
+                self.last_activity = Some(Instant::now());
+                self.next_look = self.next_look.min(Instant::now() + BUSY_POLL);
+            }
+        }
+    }
+
+    /// Waits for a pass to end, and takes back what it left.
+    async fn end_of_pass(&mut self) {
+        let (Pass { lane, left, confirmed, .. }, result) = match self.passes.join_next().await {
+            Some(Ok(ended)) => ended,
+            None => return std::future::pending().await,
+            Some(Err(panic)) => return self.start_afresh(panic),
+        };
+        let Some(work) = self.lanes.get_mut(&lane) else { return };
+        work.waiting = left.map(|span| span.cover(work.waiting)).or(work.waiting);
+        (work.confirmed, work.has_pass, work.turn) = (confirmed, false, Instant::now());
+        let Lane { service, transport } = &lane;
+        match result {
+            Ok(()) if std::mem::take(&mut work.failures) > 0 => {
+                tracing::info!(service, transport, "the outbox's rows are sent again");
+            }
+            Ok(()) => {}
+            Err(error) => {
+                if work.failures == 0 {
+                    tracing::warn!(service, transport, "the outbox's rows must wait: {error}");
+                }
+                work.failures = work.failures.saturating_add(1);
+                work.turn += RETRY.wait(work.failures);
+            }
+        }
+        if work.waiting.is_none() {
+            self.lanes.remove(&lane);
+        }
+    }
+
+    /// A transport that panics takes what its pass knew with it.
+    fn start_afresh(&mut self, panic: tokio::task::JoinError) {
+        tracing::error!("the outbox's relay starts afresh: {panic}");
+        self.passes = JoinSet::new();
+        self.lanes.clear();
+        self.lookout.forget();
+        self.next_look = Instant::now() + RETRY.max;
+    }
+}
+
+impl Work {
+    fn new() -> Self {
+        let (waiting, confirmed, has_pass, failures) = Default::default();
+        Self { waiting, confirmed, has_pass, failures, turn: Instant::now() }
+    }
+}
