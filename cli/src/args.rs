@@ -4,7 +4,7 @@ use std::{env, ffi::OsString};
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::{bench, broker::Broker, dlq, emit, inspect, replica, send, text::terminal};
+use crate::{bench, broker::Broker, dlq, emit, inspect, outbox, replica, send, text::terminal};
 
 /// Emit, call, listen and look into a Postroad system on Redis or Kafka
 #[derive(Parser)]
@@ -36,6 +36,7 @@ pub enum Command {
     Dlq(dlq::Dlq),
     #[command(subcommand)]
     Service(inspect::Service),
+    Outbox(outbox::Outbox),
     Bench(bench::Bench),
     /// Print a shell's completion script
     #[command(after_help = "Examples:\n  source <(postroad completions bash)")]

@@ -6,7 +6,7 @@ use postroad::{Admin, App, AppBuilder, Client, Settings};
 use crate::failure::{Failure, Outcome};
 
 /// The `source` of what the command sends.
-const SENDER: &str = "postroad-cli";
+pub const OWN_SERVICE: &str = "postroad-cli";
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Broker")]
@@ -40,7 +40,7 @@ impl Broker {
 
     /// Connects, does `work` and disconnects.
     pub async fn with_client<T>(&self, work: impl AsyncFnOnce(Client) -> Outcome<T>) -> Outcome<T> {
-        let app = self.app(SENDER)?.start().await?;
+        let app = self.app(OWN_SERVICE)?.start().await?;
         let outcome = work(app.client()).await;
         // What the broker has confirmed is done, and a failure now would invite a repeat.
         if let Err(error) = app.shutdown().await {

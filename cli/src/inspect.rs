@@ -118,7 +118,6 @@ fn as_table(services: &[ServiceStatus]) -> String {
         "DEAD LETTERS",
         "ROUTES",
     ]);
-    let mut warnings = String::new();
     for status in services {
         let events = status.patterns.iter().map(|pattern| {
             let is_live = status.live_patterns.contains(pattern);
@@ -142,13 +141,13 @@ fn as_table(services: &[ServiceStatus]) -> String {
         for Backlog { source, unread, in_hand, is_read, .. } in &status.backlogs {
             if !is_read && unread + in_hand > 0 {
                 let (service, events) = (&status.service, counted(unread + in_hand, "event"));
-                let warning =
-                    format!("{service} has {events} in {source} that no live replica reads");
-                warnings += &format!("warning: {}\n", terminal::one_line(&warning));
+                table.note(&format!(
+                    "warning: {service} has {events} in {source} that no live replica reads"
+                ));
             }
         }
     }
-    [table.render(), warnings].join("\n").trim_end().to_owned() + "\n"
+    table.render()
 }
 
 /// Forget what has been retired

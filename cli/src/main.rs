@@ -8,6 +8,7 @@ mod emit;
 mod failure;
 mod inspect;
 mod message;
+mod outbox;
 mod replica;
 mod send;
 mod text;
@@ -49,6 +50,7 @@ async fn run(Cli { broker, command }: Cli) -> Outcome {
         Command::Status(status) => status.run(&broker).await,
         Command::Dlq(dlq) => dlq.run(&broker).await,
         Command::Service(service) => service.run(&broker).await,
+        Command::Outbox(outbox) => outbox.run(&broker).await,
         Command::Bench(bench) => bench.run(&broker).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();

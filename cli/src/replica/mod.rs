@@ -81,8 +81,14 @@ impl ReplicaArgs {
     }
 }
 
-/// Starts the app and says `ready`. The future ends at SIGTERM or SIGINT.
-pub async fn start(app: AppBuilder) -> Outcome<(App, impl Future<Output = ()>)> {
+/// Starts the app, says `ready`, and stops it cleanly at SIGTERM or SIGINT.
+pub async fn run_until_signal(app: AppBuilder) -> Outcome {
+    let (app, signal) = start(app).await?;
+    signal.await;
+    Ok(app.shutdown().await?)
+}
+
+async fn start(app: AppBuilder) -> Outcome<(App, impl Future<Output = ()>)> {
     let app = app.start().await?;
     Ok((app, announce_ready()?))
 }

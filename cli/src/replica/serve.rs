@@ -36,8 +36,6 @@ impl Serve {
         let routes = subjects
             .iter()
             .fold(Router::new(), |routes, subject| routes.request(subject, answer.clone()));
-        let (app, signal) = super::start(self.replica.app(broker, settings, routes)?).await?;
-        signal.await;
-        Ok(app.shutdown().await?)
+        super::run_until_signal(self.replica.app(broker, settings, routes)?).await
     }
 }

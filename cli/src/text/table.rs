@@ -4,15 +4,21 @@ use super::terminal;
 
 pub struct Table<const COLUMNS: usize> {
     rows: Vec<[String; COLUMNS]>,
+    notes: String,
 }
 
 impl<const COLUMNS: usize> Table<COLUMNS> {
     pub fn new(headings: [&str; COLUMNS]) -> Self {
-        Self { rows: vec![headings.map(String::from)] }
+        Self { rows: vec![headings.map(String::from)], notes: String::new() }
     }
 
     pub fn push(&mut self, cells: [String; COLUMNS]) {
         self.rows.push(cells.map(|cell| terminal::one_line(&cell).into_owned()));
+    }
+
+    /// Adds a line under the table.
+    pub fn note(&mut self, note: &str) {
+        self.notes.extend([&terminal::one_line(note), "\n"]);
     }
 
     pub fn render(&self) -> String {
@@ -28,6 +34,6 @@ impl<const COLUMNS: usize> Table<COLUMNS> {
             text.truncate(text.trim_end_matches(' ').len());
             text.push('\n');
         }
-        text
+        if self.notes.is_empty() { text } else { format!("{text}\n{}", self.notes) }
     }
 }

@@ -74,7 +74,9 @@ fn help_and_refused_arguments_show_no_secret_and_no_control_character() {
 
 #[test]
 fn help_has_examples_and_completions_have_the_commands() {
-    for command in ["emit", "send", "listen", "serve", "tail", "status", "bench", "dlq replay"] {
+    for command in
+        ["emit", "send", "listen", "serve", "tail", "status", "bench", "dlq replay", "outbox"]
+    {
         let help = succeeds(&Process::spawn(binary().args(command.split(' ')).arg("--help")));
         assert!(help.contains(&format!("Examples:\n  postroad {command}")), "{help}");
     }

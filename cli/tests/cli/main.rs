@@ -7,4 +7,5 @@ mod dead_letters;
 mod emit;
 mod every_command;
 mod listen;
+mod outbox;
 mod site;
