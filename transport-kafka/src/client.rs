@@ -33,6 +33,7 @@ pub(crate) enum Role<'a> {
     Lookup,
     /// Reads the partitions that it is given, and joins no group.
     Reader {
+        name: &'a str,
         group: &'a str,
         wait: Duration,
     },
@@ -41,6 +42,17 @@ pub(crate) enum Role<'a> {
         group: &'a str,
         assignor: &'a str,
     },
+}
+
+impl Role<'_> {
+    fn name(&self) -> &str {
+        match self {
+            Self::Producer => "producer",
+            Self::Lookup => "lookup",
+            Self::Reader { name, .. } => name,
+            Self::Member { .. } => "member",
+        }
+    }
 }
 
 /// Short, since a group learns of a rebalance only through its heartbeats.
@@ -59,7 +71,7 @@ pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
         client.set(name, config.native.get(name).cloned().unwrap_or_else(|| value.to_string()));
     };
     set("bootstrap.servers", &config.brokers);
-    set("client.id", &"postroad");
+    set("client.id", &format_args!("postroad-{}", role.name()));
     set("allow.auto.create.topics", &false);
     set("enable.metrics.push", &false);
     set("socket.keepalive.enable", &true);
@@ -82,7 +94,7 @@ pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
             set("message.max.bytes", &1_000_000_000);
             set("queue.buffering.max.messages", &0);
         }
-        Role::Reader { group, wait } => {
+        Role::Reader { group, wait, .. } => {
             set("group.id", &group);
             set("enable.auto.commit", &false);
             set("enable.auto.offset.store", &false);

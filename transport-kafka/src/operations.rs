@@ -173,7 +173,7 @@ struct Tail {
 
 impl Tail {
     fn start(broker: &Arc<Broker>, pattern: Pattern) -> Result<Self> {
-        let reader = broker.reader(TAIL_WAIT)?;
+        let reader = broker.reader("tail", TAIL_WAIT)?;
         let mut tail =
             Self { broker: Arc::clone(broker), pattern, reader, topics: HashMap::default() };
         tail.add_new_partitions(true)?;

@@ -96,7 +96,7 @@ impl Replies {
     fn read(&self, pulse: &mut Pulse, look_back: &mut i64) -> Result<()> {
         let broker = &self.broker;
         let losses = broker.losses();
-        let reader = broker.reader(FETCH_WAIT)?;
+        let reader = broker.reader("replies", FETCH_WAIT)?;
         let listing = broker.ensure(&[Place::Replies(broker.identity.service.clone())])?;
         let Some((topic, partitions)) = listing.into_iter().next() else { return Ok(()) };
         let partition = (stable_hash(&broker.identity.replica) % partitions as u64) as i32;

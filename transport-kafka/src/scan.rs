@@ -26,7 +26,7 @@ impl Scan {
     pub fn new(broker: &Broker, topic: &SmolStr) -> Result<Self> {
         let id = (topic.clone(), 0);
         let position = broker.bounds(std::slice::from_ref(&id))?.first().map_or(0, |log| log.start);
-        let reader = broker.reader(FETCH_WAIT)?;
+        let reader = broker.reader("scan", FETCH_WAIT)?;
         let assigned = reader.assign(&partition_list([(&id, Offset::Offset(position))]));
         assigned.map_err(|why| unavailable(format_args!("read {topic}"), why))?;
         Ok(Self { reader, id, position })

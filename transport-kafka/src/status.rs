@@ -118,8 +118,11 @@ fn describe(
         if own.is_empty() {
             continue;
         }
-        let reader =
-            Detached::new(broker.consumer(Role::Reader { group: &group, wait: FETCH_WAIT })?);
+        let reader = Detached::new(broker.consumer(Role::Reader {
+            name: "status",
+            group: &group,
+            wait: FETCH_WAIT,
+        })?);
         for (partitions, topic, Queue { mut backlog, .. }) in own {
             let ids: Vec<_> = (0..partitions).map(|partition| (topic.clone(), partition)).collect();
             measure(broker, &reader, &ids, &replicas, &mut backlog)?;

@@ -88,8 +88,9 @@ impl Broker {
     }
 
     /// A client that reads by assignment, and has nothing to do with any group.
-    pub fn reader(&self, wait: Duration) -> Result<Detached<Consumer>> {
-        self.consumer(Role::Reader { group: &self.wire.names.no_group(), wait }).map(Detached::new)
+    pub fn reader(&self, name: &str, wait: Duration) -> Result<Detached<Consumer>> {
+        self.consumer(Role::Reader { name, group: &self.wire.names.no_group(), wait })
+            .map(Detached::new)
     }
 
     /// Calls blocking methods from a task.
@@ -101,7 +102,7 @@ impl Broker {
         threads::blocking(move || work(&broker)).await
     }
 
-    /// Goes up when topics have vanished. Readers then start afresh, as their positions may be void.
+    /// Goes up when topics have vanished. Readers then check their positions or start afresh.
     pub fn losses(&self) -> u64 {
         self.losses.load(SeqCst)
     }

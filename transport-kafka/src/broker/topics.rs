@@ -97,6 +97,18 @@ impl Broker {
         bounds.collect::<Option<_>>().ok_or_else(|| unavailable("look up offsets", "none came"))
     }
 
+    /// A new topic is listed a moment before its partitions take writes, and a producer's first
+    /// batch must not be refused. One partition that stays leaderless does not bar the others.
+    pub(super) fn await_leaders(&self, topic: &SmolStr, partitions: i32) {
+        let ids: Vec<_> = (0..partitions).map(|partition| (topic.clone(), partition)).collect();
+        let deadline = Instant::now() + LOOKUP_TIMEOUT;
+        let are_led =
+            || offsets_at(&self.lookup, &ids, Offset::End).is_ok_and(|ends| !ends.contains(&None));
+        while !are_led() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+
     /// Creates those of `places` that are missing, and lists them all.
     pub fn ensure(&self, places: &[Place]) -> Result<Listing> {
         let mut missing: Vec<_> = places.iter().map(|p| (self.wire.names.topic(p), p)).collect();

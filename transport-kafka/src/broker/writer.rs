@@ -218,9 +218,15 @@ impl Broker {
     fn find_or_create(&self, topic: &Topic) -> Result<i32> {
         // Asking through the producer also brings its own view up to date.
         let producer = self.producer()?;
-        if let Some(count) = partitions(producer.client(), &topic.name)? {
-            return Ok(count);
-        }
+        let count = match partitions(producer.client(), &topic.name)? {
+            Some(count) => count,
+            None => self.create_for_writing(topic, &producer)?,
+        };
+        self.await_leaders(&topic.name, count);
+        Ok(count)
+    }
+
+    fn create_for_writing(&self, topic: &Topic, producer: &Producer) -> Result<i32> {
         if let Place::Requests(subject, target) = &topic.place {
             let who = target.as_deref().unwrap_or("any service");
             let why = format_args!("{subject} is not served by {who}");
@@ -377,6 +383,13 @@ impl ProducerContext for Reports {
 
     fn delivery(&self, result: &DeliveryResult<'_>, write: Box<Write>) {
         let (error, message) = match result {
+            // librdkafka takes a later batch's success as proof of this one's. But a partition that
+            // has yet to hear from a producer accepts any batch, even if it refused the one before.
+            Ok(message) if message.offset() < 0 => {
+                let Some(broker) = self.0.upgrade() else { return };
+                let failure = broker.failure(&write.topic, write.began, "a later one overtook it");
+                return write.end(Err(failure));
+            }
             Ok(message) => {
                 if matches!(write.topic.place, Place::Requests(..) | Place::Routes(_))
                     && let rdkafka::Timestamp::LogAppendTime(millis) = message.timestamp()

@@ -49,7 +49,8 @@ struct Shared {
 impl Fetcher {
     pub fn start(broker: &Arc<Broker>, feed: &Feed, group: &str) -> Result<Self> {
         let bell = Bell::default();
-        let mut reader = broker.consumer(Role::Reader { group, wait: FETCH_WAIT })?;
+        let mut reader =
+            broker.consumer(Role::Reader { name: "fetcher", group, wait: FETCH_WAIT })?;
         let on_records = bell.clone();
         reader.set_nonempty_callback(move || on_records.ring());
         let (added, has_news, failure, ended) = Default::default();
