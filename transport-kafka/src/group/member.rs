@@ -15,7 +15,10 @@ use rdkafka::{
     consumer::{CommitMode, Consumer as _},
     error::{KafkaError, RDKafkaErrorCode as Code},
 };
-use tokio::sync::{oneshot, watch};
+use tokio::{
+    sync::{oneshot, watch},
+    task::JoinHandle,
+};
 
 use super::{Plan, Sharing, Sources, claim, fetcher::Fetcher, partition::Partition};
 use crate::{
@@ -70,6 +73,9 @@ pub(super) struct Session<'a> {
     owes_revocation: bool,
     /// Everything is being let go, and the session then ends.
     is_leaving: bool,
+    /// Times the latest recall of calls on the app's runtime. One that stands still has not given
+    /// back its unstarted calls, and may never answer the others.
+    recall: Option<JoinHandle<()>>,
     losses: u64,
     last_commit: Instant,
     last_full_commit: Instant,
@@ -110,6 +116,7 @@ impl<'a> Session<'a> {
             is_member: false,
             owes_revocation: false,
             is_leaving: false,
+            recall: None,
             losses,
             last_commit: now,
             last_full_commit: now,
@@ -126,9 +133,6 @@ impl<'a> Session<'a> {
         loop {
             self.follow_sources()?;
             self.follow_group(vital)?;
-            if self.losses != self.broker.losses() {
-                return Err(unavailable("go on reading", "Kafka has lost data"));
-            }
             if self.broker.is_runtime_stalled() {
                 return Err(unavailable("keep the lease", "the app's runtime stands still"));
             }
@@ -137,7 +141,9 @@ impl<'a> Session<'a> {
                 self.is_leaving = true;
                 self.wanted.clear();
             }
-            self.audit(failure.is_some())?;
+            let losses = self.broker.losses();
+            let suspects_loss = std::mem::replace(&mut self.losses, losses) != losses;
+            self.audit(suspects_loss || failure.is_some())?;
             self.retire();
             let claimed = self.claim();
             self.commit();
@@ -148,7 +154,7 @@ impl<'a> Session<'a> {
             let is_settled = self.held.values().all(|held| held.stage == Stage::Reading);
             match claimed {
                 Err(error) => drop(vital.down(error.message())),
-                Ok(()) if self.is_member && is_settled => {
+                Ok(()) if (self.is_member || self.subscribed.is_empty()) && is_settled => {
                     vital.up();
                     on_joined.take().map(|start| start.send(Ok(())));
                 }
@@ -266,13 +272,16 @@ impl<'a> Session<'a> {
                     lease.recall();
                 }
                 *stage = Stage::Draining(now + drain);
+                let wait = async { tokio::time::sleep(CALL_RECALL).await };
+                self.recall = keeps_calls.then(|| self.broker.runtime.spawn(wait));
                 self.fetcher.update([]);
             }
             let Stage::Draining(deadline) = *stage else { continue };
-            let is_late = now >= deadline || self.broker.closed.is_cancelled();
+            let is_noticed = self.recall.as_ref().is_none_or(JoinHandle::is_finished);
+            let is_late = now >= deadline && is_noticed || self.broker.closed.is_cancelled();
             if is_late && keeps_calls && !lease.is_lost(now.into()) {
                 partition.close(true);
-            } else if partition.is_idle() || now >= deadline + GRACE {
+            } else if partition.is_idle() || is_late && now >= deadline + GRACE {
                 lease.revoke();
                 partition.close(false);
             } else {
