@@ -151,8 +151,10 @@ impl HeaderFormat {
             Err(defect) => (Envelope::undecodable(id, Bytes::new()), Some(defect)),
         };
         envelope.key = own.bytes(own.key).map(|key| key.into_owned().into()).or(key);
-        envelope.payload = body.filter(|_| own.null.is_none());
-        own.packed_headers.inspect(|packed| unpack(packed, &mut envelope.headers));
+        envelope.payload = body.filter(|_| own.null.is_none() || defect.is_some());
+        if let (Self::Text, Some(packed)) = (self, own.packed_headers) {
+            unpack(packed, &mut envelope.headers);
+        }
         if own.others > 0 || defect.is_some() {
             for (name, value) in headers {
                 let value = || value.map(Bytes::copy_from_slice);

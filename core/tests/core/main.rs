@@ -2,6 +2,7 @@
 
 mod any_order;
 mod engine;
+mod header_format;
 mod messages;
 mod ordered;
 mod patterns;
