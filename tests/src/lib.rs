@@ -7,3 +7,7 @@ mod contracts {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/batches.md")]
 mod batches {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/kafka.md")]
+mod kafka {}

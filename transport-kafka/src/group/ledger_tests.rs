@@ -1,1 +1,236 @@
-//! Properties of the ledger and its bookmark.
+//! Properties of the ledger, its bookmark and the seats.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use postroad_core::transport::{Progress, SoloRun};
+use proptest::{prelude::*, test_runner::RngSeed};
+
+use super::{
+    bookmark::{Bookmark, MAX_METADATA},
+    ledger::{Admission, Ledger},
+    seat,
+};
+
+const END: i64 = 1 << 40;
+
+fn open(mark: Bookmark, replica: &str) -> Ledger {
+    Ledger::open(mark, &replica.into(), END, true)
+}
+
+/// Commits, and returns what the next holder would read.
+fn commit(ledger: &mut Ledger) -> Bookmark {
+    let mark = ledger.changes(true).unwrap();
+    let metadata = mark.metadata();
+    assert!(metadata.len() <= MAX_METADATA, "{} bytes of metadata", metadata.len());
+    ledger.committed(&mark, true);
+    Bookmark::read(mark.offset(), &metadata)
+}
+
+/// Offers a record, with the commit that it may have to wait for.
+fn offer(ledger: &mut Ledger, offset: i64, stored: &mut Bookmark) -> Admission {
+    match ledger.admit(offset) {
+        Admission::AwaitCommit => {
+            *stored = commit(ledger);
+            ledger.admit(offset)
+        }
+        decided => decided,
+    }
+}
+
+fn attempts(attempts: u32) -> Progress {
+    Progress { attempts, ..Progress::default() }
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Read,
+    Finish(prop::sample::Index),
+    Fail(prop::sample::Index),
+    Commit,
+    Stop,
+    Crash,
+}
+
+fn steps() -> impl Strategy<Value = Vec<Step>> {
+    let step = prop_oneof![
+        12 => Just(Step::Read),
+        8 => any::<prop::sample::Index>().prop_map(Step::Finish),
+        2 => any::<prop::sample::Index>().prop_map(Step::Fail),
+        2 => Just(Step::Commit),
+        1 => Just(Step::Stop),
+        1 => Just(Step::Crash),
+    ];
+    prop::collection::vec(step, 0..300)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 128, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default()
+    })]
+
+    /// The log has gaps, as compaction and transactions leave them.
+    #[test]
+    fn nothing_is_lost_and_nothing_committed_repeats(
+        log in prop::collection::btree_set(0..400_i64, 1..150),
+        steps in steps(),
+    ) {
+        let mut stored = Bookmark::at(0);
+        let mut ledger = open(stored.clone(), "first");
+        // What has happened, and how much of that the broker has.
+        let mut truth = (BTreeSet::new(), BTreeMap::<i64, u32>::new());
+        let mut known = truth.clone();
+        let mut in_hand = Vec::new();
+        let reads_the_rest = std::iter::repeat_n(Step::Read, log.len());
+        for (nth, step) in steps.into_iter().chain(reads_the_rest).enumerate() {
+            match step {
+                Step::Read => {
+                    let Some(&offset) = log.range(ledger.cursor()..).next() else { continue };
+                    let before = stored.clone();
+                    match offer(&mut ledger, offset, &mut stored) {
+                        Admission::Deliver { progress, .. } => {
+                            prop_assert!(!truth.0.contains(&offset), "{offset} repeats");
+                            prop_assert_eq!(progress.map(|p| p.attempts), truth.1.get(&offset).copied());
+                            in_hand.push(offset);
+                        }
+                        other => prop_assert!(other == Admission::Skip && truth.0.contains(&offset)),
+                    }
+                    if stored != before {
+                        known = truth.clone();
+                    }
+                }
+                Step::Finish(_) | Step::Fail(_) if in_hand.is_empty() => {}
+                Step::Finish(which) => {
+                    let offset = in_hand.swap_remove(which.index(in_hand.len()));
+                    ledger.done(offset);
+                    truth.0.insert(offset);
+                }
+                Step::Fail(which) => {
+                    let offset = *which.get(&in_hand);
+                    let failures = truth.1.entry(offset).or_default();
+                    *failures += 1;
+                    ledger.note(offset, attempts(*failures));
+                }
+                Step::Commit => (stored, known) = (commit(&mut ledger), truth.clone()),
+                Step::Stop | Step::Crash => {
+                    if matches!(step, Step::Stop) {
+                        in_hand.iter().for_each(|&offset| ledger.release(offset));
+                        ledger.close();
+                        (stored, known) = (commit(&mut ledger), truth.clone());
+                    }
+                    in_hand.clear();
+                    truth = known.clone();
+                    ledger = open(stored.clone(), &nth.to_string());
+                    stored = commit(&mut ledger);
+                }
+            }
+            prop_assert_eq!(ledger.in_hand(), in_hand.len());
+        }
+        prop_assert_eq!(truth.0.iter().chain(&in_hand).copied().collect::<BTreeSet<_>>(), log.clone());
+        in_hand.into_iter().for_each(|offset| ledger.done(offset));
+        prop_assert_eq!(commit(&mut ledger).offset(), log.last().unwrap() + 1);
+    }
+
+    #[test]
+    fn false_metadata_is_read_without_a_panic_or_a_large_allocation(
+        offset in prop_oneof![0..100_i64, Just(i64::MAX - 5)],
+        runs in "[A-Za-z0-9+/]{0,40}|A{1,12}[A-Za-z0-9+/]{0,40}",
+        numbers in any::<[i64; 3]>(),
+    ) {
+        let text = format!(
+            r#"{{"postroad":1,"runs":"{runs}","caution":{numbers:?},"progress":[[{{}},{numbers:?}]]}}"#
+        );
+        let mark = Bookmark::read(offset, &text);
+        prop_assert!(mark.unsettled.len() <= 1 << 15);
+        prop_assert_eq!(mark.offset(), offset);
+    }
+}
+
+#[test]
+fn the_metadata_fits_however_the_unsettled_records_are_spread() {
+    for (stays, period) in [(1, 2), (2, 4), (1, 3), (4, 8), (1, 9), (1, 100), (2, 257)] {
+        let mut ledger = open(Bookmark::at(0), "0123456789abcdef");
+        let mut unsettled = BTreeSet::new();
+        for offset in 0.. {
+            if ledger.admit(offset) == Admission::Full {
+                break;
+            } else if offset % period < stays {
+                unsettled.insert(offset);
+                ledger.note(offset, attempts(1 + offset as u32 % 9));
+            } else {
+                ledger.done(offset);
+            }
+        }
+        assert!(unsettled.len() > 900, "only {} of every {period} wait", unsettled.len());
+        let last = *unsettled.last().unwrap();
+        let solo = Some(SoloRun { handler: "kills".into(), starts: 1 });
+        ledger.note(last, Progress { solo: solo.clone(), ..Progress::default() });
+        let stored = commit(&mut ledger);
+        assert_eq!(stored.unsettled, unsettled);
+        assert_eq!(stored.progress[&last].solo, solo);
+    }
+}
+
+#[test]
+fn one_stuck_record_does_not_stop_the_reading() {
+    let mut ledger = open(Bookmark::at(0), "a");
+    ledger.admit(0);
+    assert!(matches!(ledger.admit(END - 1), Admission::Deliver { .. }));
+    ledger.done(END - 1);
+    let stored = commit(&mut ledger);
+    assert_eq!((stored.offset(), stored.next, stored.unsettled.len()), (0, END, 1));
+}
+
+#[test]
+fn a_record_that_was_compacted_away_while_unsettled_does_not_hold_the_commit() {
+    let mark = Bookmark { unsettled: [3, 5].into(), ..Bookmark::at(8) };
+    let mut ledger = open(mark, "a");
+    assert_eq!(ledger.admit(6), Admission::Skip);
+    assert_eq!(commit(&mut ledger).offset(), 8);
+}
+
+#[test]
+fn a_second_death_blames_only_what_could_have_started() {
+    let takeovers =
+        |ledger: &mut Ledger, offset, stored: &mut Bookmark| match offer(ledger, offset, stored) {
+            Admission::Deliver { takeovers, .. } => takeovers,
+            other => panic!("{other:?}"),
+        };
+    let mut stored = commit(&mut open(Bookmark::at(0), "dies"));
+    let mut second = open(stored.clone(), "dies too");
+    assert_eq!(takeovers(&mut second, 0, &mut stored), 1);
+    let mut third = open(stored.clone(), "lives");
+    let counts: Vec<_> =
+        (0..1000).map(|offset| takeovers(&mut third, offset, &mut stored)).collect();
+    assert_eq!(counts.iter().rposition(|&count| count == 2), Some(15));
+    assert_eq!((counts[0], counts[999]), (2, 0));
+}
+
+#[test]
+fn a_clean_stop_and_a_lapse_of_ones_own_lease_are_no_takeover() {
+    let mut first = open(Bookmark::at(0), "a");
+    first.admit(0);
+    let held = commit(&mut first);
+    first.close();
+    for mut next in [open(held, "a"), open(commit(&mut first), "b")] {
+        assert_eq!(next.admit(0), Admission::Deliver { takeovers: 0, progress: None });
+    }
+}
+
+#[test]
+fn a_write_off_keeps_what_was_released() {
+    let mut ledger = open(Bookmark::at(0), "a");
+    (0..3).for_each(|offset| _ = ledger.admit(offset));
+    ledger.release(1);
+    ledger.write_off();
+    assert_eq!(commit(&mut ledger).unsettled, [1].into());
+}
+
+#[test]
+fn every_seat_gets_an_equal_share_of_a_topic() {
+    for seats in 1..=64 {
+        let mut taken: Vec<_> =
+            (0..seats * 2).map(|n| seat(&("orders".into(), n), seats)).collect();
+        taken.sort_unstable();
+        assert_eq!(taken, (0..seats * 2).map(|n| n / 2).collect::<Vec<_>>());
+    }
+}

@@ -1,0 +1,9 @@
+//! The Kafka transport on a real broker.
+
+mod configuration;
+mod conformance;
+mod external;
+mod groups;
+mod processes;
+mod recovery;
+mod support;

@@ -1,0 +1,201 @@
+//! Brokers, and clients that know nothing of Postroad.
+
+use std::{
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use postroad::{App, AppBuilder, Bytes, Context, Counter, HandlerError, Router};
+use postroad_kafka::KafkaTransport;
+use postroad_testbed::{Kafka, LIMIT, eventually, eventually_async};
+use rdkafka::{
+    ClientConfig,
+    admin::{
+        AdminClient, AdminOptions, AlterConfig, NewTopic, ResourceSpecifier, TopicReplication,
+    },
+    client::DefaultClientContext,
+    config::FromClientConfig,
+    consumer::{BaseConsumer, Consumer},
+    producer::{FutureProducer, FutureRecord},
+};
+use tokio::sync::{Mutex, MutexGuard};
+
+/// Few partitions, since the tests make hundreds of topics.
+pub fn transport(kafka: &Kafka) -> KafkaTransport {
+    KafkaTransport::new(&kafka.url()).unwrap().partitions(4).request_partitions(2)
+}
+
+/// The one broker that tests may disturb, for one test at a time.
+pub struct Disturbed {
+    pub kafka: &'static Kafka,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Disturbed {
+    pub async fn take() -> Self {
+        static KAFKA: LazyLock<Kafka> = LazyLock::new(|| Kafka::builder().behind_proxy().start());
+        static TURN: Mutex<()> = Mutex::const_new(());
+        let _turn = TURN.lock().await;
+        KAFKA.proxy().heal();
+        Self { kafka: &KAFKA, _turn }
+    }
+}
+
+/// A broker with TLS and passwords.
+pub fn secured() -> &'static Kafka {
+    static KAFKA: LazyLock<Kafka> =
+        LazyLock::new(|| Kafka::builder().sasl_ssl().long_lived().start());
+    &KAFKA
+}
+
+/// rdkafka alone, on the broker's plain listener.
+pub struct Raw<'a>(pub &'a Kafka);
+
+impl Raw<'_> {
+    pub fn client<T: FromClientConfig>(&self, settings: &[(&str, &str)]) -> T {
+        let mut config = ClientConfig::new();
+        config.set("bootstrap.servers", self.0.direct_address());
+        config.extend(settings.iter().map(|&(name, value)| (name.into(), value.into())));
+        config.create().unwrap()
+    }
+
+    pub fn admin(&self) -> AdminClient<DefaultClientContext> {
+        self.client(&[])
+    }
+
+    pub fn topics(&self, namespace: &str) -> Vec<String> {
+        let all = self.client::<BaseConsumer>(&[]).fetch_metadata(None, LIMIT).unwrap();
+        within(namespace, all.topics().iter().map(|topic| topic.name()))
+    }
+
+    pub fn groups(&self, namespace: &str) -> Vec<String> {
+        let all = self.client::<BaseConsumer>(&[]).fetch_group_list(None, LIMIT).unwrap();
+        within(namespace, all.groups().iter().map(|group| group.name()))
+    }
+
+    pub fn members(&self, group: &str) -> Vec<String> {
+        let found = self.client::<BaseConsumer>(&[]).fetch_group_list(Some(group), LIMIT).unwrap();
+        // rdkafka cannot list the members of a group that has none.
+        let groups = found.groups().iter().filter(|group| group.state() == "Stable");
+        groups.flat_map(|group| group.members()).map(|member| member.id().into()).collect()
+    }
+
+    pub async fn create(&self, topic: &str, partitions: i32, settings: &[(&str, &str)]) {
+        let mut new = NewTopic::new(topic, partitions, TopicReplication::Fixed(1));
+        new.config.extend(settings);
+        let created = self.admin().create_topics([&new], &patient()).await.unwrap();
+        assert!(created.iter().all(Result::is_ok), "{created:?}");
+        let client: BaseConsumer = self.client(&[]);
+        let is_led =
+            |partition| client.fetch_watermarks(topic, partition, Duration::from_secs(1)).is_ok();
+        eventually("the topic has leaders", || (0..partitions).all(is_led)).await;
+    }
+
+    pub async fn delete(&self, topics: &[String]) {
+        let names: Vec<_> = topics.iter().map(String::as_str).collect();
+        let deleted = self.admin().delete_topics(&names, &patient()).await.unwrap();
+        assert!(deleted.iter().all(Result::is_ok), "{deleted:?}");
+    }
+
+    /// Replaces all of a topic's settings with this one.
+    pub async fn configure(&self, topic: &str, name: &str, value: &str) {
+        let (admin, topic) = (self.admin(), ResourceSpecifier::Topic(topic));
+        admin.alter_configs([&AlterConfig::new(topic).set(name, value)], &patient()).await.unwrap();
+        let is_set = || async {
+            let described = admin.describe_configs([&topic], &patient()).await.unwrap();
+            described[0].as_ref().unwrap().get(name).unwrap().value.as_deref() == Some(value)
+        };
+        eventually_async("the broker has the setting", is_set).await;
+    }
+
+    /// What `group` has committed for a partition: the offset and its metadata.
+    pub fn commit_of(&self, group: &str, topic: &str, partition: i32) -> (Option<i64>, String) {
+        let mut asked = rdkafka::TopicPartitionList::new();
+        asked.add_partition(topic, partition);
+        let client: BaseConsumer = self.client(&[("group.id", group)]);
+        let found = client.committed_offsets(asked, LIMIT).unwrap();
+        let commit = &found.elements()[0];
+        (commit.offset().to_raw().filter(|&offset| offset >= 0), commit.metadata().into())
+    }
+
+    pub async fn produce(&self, record: FutureRecord<'_, [u8], [u8]>) {
+        self.client::<FutureProducer>(&[]).send(record, LIMIT).await.unwrap();
+    }
+}
+
+pub fn patient() -> AdminOptions {
+    AdminOptions::new().request_timeout(Some(LIMIT)).operation_timeout(Some(LIMIT))
+}
+
+fn within<'a>(namespace: &str, names: impl Iterator<Item = &'a str>) -> Vec<String> {
+    let prefix = format!("{namespace}.");
+    names.filter(|name| name.starts_with(&prefix)).map(String::from).collect()
+}
+
+/// A namespace, or the name of an external topic, that no other test has.
+pub fn fresh_name() -> String {
+    format!("k{:012x}", fastrand::u64(..) >> 16)
+}
+
+pub fn app(service: &str, namespace: &str, transport: KafkaTransport) -> AppBuilder {
+    App::builder(service)
+        .namespace(namespace)
+        .transport(transport)
+        .call_timeout(LIMIT)
+        .publish_timeout(LIMIT)
+}
+
+pub fn count(app: &App, counter: Counter) -> u64 {
+    app.client().outlet().unwrap().identity().counters.get(counter)
+}
+
+/// What handlers were given, in order.
+#[derive(Clone, Default)]
+pub struct Seen(Arc<parking_lot::Mutex<Vec<(Context, Bytes)>>>);
+
+impl Seen {
+    /// Notes the events that match `pattern`.
+    pub fn events(&self, pattern: &str) -> Router {
+        let seen = self.clone();
+        Router::new().event(pattern, move |context: Context, body: Bytes| {
+            seen.0.lock().push((context, body));
+            async { Ok::<_, HandlerError>(()) }
+        })
+    }
+
+    /// Notes `job.added`, and echoes `job.ask`.
+    pub fn worker(&self) -> Router {
+        self.events("job.added").request("job.ask", async |body: Bytes| Ok::<_, HandlerError>(body))
+    }
+
+    pub fn all(&self) -> Vec<(Context, Bytes)> {
+        self.0.lock().clone()
+    }
+
+    pub fn bodies(&self) -> Vec<String> {
+        self.all().iter().map(|(_, body)| String::from_utf8_lossy(body).into()).collect()
+    }
+
+    pub async fn until(&self, count: usize) -> Vec<(Context, Bytes)> {
+        eventually(&format!("{count} events are handled"), || self.0.lock().len() >= count).await;
+        self.all()
+    }
+
+    /// The first emit that is confirmed is handled, a call is answered, and the app is ready.
+    pub async fn assert_working(&self, app: &App, word: &'static str) {
+        let (client, body) = (app.client(), Bytes::from(word));
+        let is_confirmed = || async { client.emit("job.added", body.clone()).await.is_ok() };
+        eventually_async("an emit is confirmed", is_confirmed).await;
+        eventually(&format!("{word:?} is handled"), || {
+            self.bodies().iter().any(|seen| seen == word)
+        })
+        .await;
+        let call =
+            || client.send_as::<Bytes>("job.ask", body.clone()).timeout(Duration::from_secs(10));
+        eventually_async("a call is answered", || async {
+            call().await.is_ok_and(|echo| echo == body)
+        })
+        .await;
+        eventually("the app is ready", || app.health().is_ready()).await;
+    }
+}
