@@ -1,6 +1,6 @@
 //! The channel from a transport to the engine, which says how much it has room for.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, fmt, sync::Arc};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -34,6 +34,19 @@ impl Deliveries {
             stop: CancellationToken::new(),
         }));
         (feed.clone(), Self(feed))
+    }
+
+    /// Passes each batch through `change` on its way to the engine, for a transport that wraps another.
+    #[must_use]
+    pub fn map(
+        self,
+        change: impl Fn(Vec<Delivery>) -> Vec<Delivery> + Send + Sync + 'static,
+    ) -> Self {
+        let change: Arc<Change> = Arc::new(change);
+        for lane in self.0.0.requests.values().chain([self.0.events()]) {
+            lane.0.state.lock().changes.0.push(Arc::clone(&change));
+        }
+        self
     }
 }
 
@@ -147,6 +160,19 @@ struct LaneState {
     /// In `batches`.
     queued: Room,
     closed: bool,
+    changes: Changes,
+}
+
+type Change = dyn Fn(Vec<Delivery>) -> Vec<Delivery> + Send + Sync;
+
+/// What [`Deliveries::map`] was given, innermost first.
+#[derive(Clone, Default)]
+struct Changes(Vec<Arc<Change>>);
+
+impl fmt::Debug for Changes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.len().fmt(f)
+    }
 }
 
 impl Lane {
@@ -190,7 +216,10 @@ impl Lane {
         state.queued.messages -= size.messages;
         state.queued.bytes -= size.bytes;
         state.offered = state.offered.less(size).unwrap_or_default();
-        Some(batch)
+        let Changes(changes) = state.changes.clone();
+        // A change may settle a delivery, which calls into the transport.
+        drop(state);
+        Some(changes.iter().fold(batch, |batch, change| change(batch)))
     }
 
     pub(crate) async fn arrival(&self) {
