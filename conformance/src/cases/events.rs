@@ -106,6 +106,8 @@ pub async fn stay_with_a_live_replica(rig: &Rig) {
     first.emit("job.slow", 1..4).await;
     rig.until_started(&journal, 2).await;
     sleep(five_leases).await;
+    let cancelled = journal.numbers(|run| run.outcome == Outcome::Cancelled);
+    assert!(cancelled.is_empty(), "a live replica lost its lease on {cancelled:?}");
     journal.release();
     rig.until_handled(&journal, 0..4).await;
     rig.quiet().await;

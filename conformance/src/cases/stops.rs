@@ -53,7 +53,8 @@ pub async fn finish_or_release_what_is_in_hand(rig: &Rig) {
     rig.until_started(&slow, 1).await;
 
     // `join` polls the stop first, so the handler goes on only once the drain has begun.
-    join(first.stop_within(2 * rig.timings.lease), async { quick.release() }).await;
+    let drain = Duration::from_secs(4);
+    join(first.stop_within(drain), async { quick.release() }).await;
     assert_eq!(quick.handled(), [0], "a draining handler could not emit and call");
 
     let second = rig.start(WORKER, router(slow.succeed("second")), |s| s.lease = LEASE).await;

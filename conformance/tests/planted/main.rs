@@ -1,0 +1,118 @@
+//! Proof that the suite can fail: each planted fault is caught by a named case, for the right reason.
+//!
+//! The clock is paused, so a wait for what never comes takes no time.
+
+mod faulty;
+
+use std::sync::Arc;
+
+use faulty::{Fault, Faulty};
+use postroad_conformance::{Fixture, Guarantee, Outage, RefuseDeadLetters, Rig, cases, check};
+use postroad_core::{async_trait, transport::DynTransport};
+use postroad_memory::MemoryBroker;
+
+struct Planted(MemoryBroker, Option<Fault>);
+
+impl Fixture for Planted {
+    fn transport(&self, _: &str) -> DynTransport {
+        Arc::new(Faulty::new(self.0.transport(), self.1))
+    }
+}
+
+#[async_trait]
+impl RefuseDeadLetters for Planted {
+    async fn refuse_dead_letters(&self, _: &str, _: &str) {
+        self.0.refuse_dead_letters(true);
+    }
+
+    async fn accept_dead_letters(&self, _: &str, _: &str) {
+        self.0.refuse_dead_letters(false);
+    }
+}
+
+#[async_trait]
+impl Outage for Planted {
+    async fn begin_outage(&self) {
+        self.0.begin_outage();
+    }
+
+    async fn end_outage(&self) {
+        self.0.end_outage();
+    }
+}
+
+/// The case passes without the fault, and with it fails and says `evidence`.
+async fn assert_caught(fault: Fault, evidence: &str, case: impl AsyncFn(&Rig, &Planted)) {
+    let run = |fault| check(Guarantee::Delivery, Planted(MemoryBroker::new(), fault), &case);
+    run(None).await.expect("the case passes without the fault");
+    let breach = run(Some(fault)).await.expect_err("the case misses the fault");
+    assert!(breach.evidence.contains(evidence), "it fails for another reason: {}", breach.evidence);
+}
+
+macro_rules! caught {
+    ($($test:ident: $fault:ident by $group:ident::$case:ident $(with $hook:ident)?, $evidence:literal;)+) => {$(
+        #[tokio::test(start_paused = true)]
+        async fn $test() {
+            let case = async |rig: &Rig, _broker: &Planted| {
+                cases::$group::$case(rig $(, _broker as &dyn $hook)?).await;
+            };
+            assert_caught(Fault::$fault, $evidence, case).await;
+        }
+    )+};
+}
+
+caught! {
+    one_event_for_two_replicas: GivesEachReplicaItsOwnGroup
+        by events::are_shared_among_replicas, "handled more than once";
+    one_group_for_two_services: SharesOneGroupAmongServices
+        by fan_out::reaches_each_service_once, "are missing";
+    ignored_namespace: IgnoresTheNamespace by events::stay_in_their_namespace, "[0, 1, 2]";
+    skipped_history: SkipsTheHistory by history::is_read_at_the_first_start, "50 are missing";
+    ignored_start: IgnoresStartFromNow by start_from_now::skips_the_history_only_once, "[0, 1, 2";
+    dropped_event: ConfirmsAnEventThatItDropped by retries::need_no_restart, "first [42]";
+    ignored_address: IgnoresTheAddress
+        by addressing::reaches_the_named_service_alone, "10, 12, 14";
+    lower_size_limit: RefusesTheLargestMessage
+        by size_limit::is_exactly_a_million_bytes, "the largest event";
+    confused_subjects: ConfusesDotAndUnderscore
+        by odd_subjects::are_carried_and_kept_apart, "1, 1, 1";
+    resent_call: ResendsAFailedCall by calls::fail_once_and_for_all, "[1, 1]";
+    unserved_call_that_waits: WaitsOutAnUnservedCall by not_found::comes_at_once, "Timeout";
+    early_settlement: SettlesEarly
+        by stops::finish_or_release_what_is_in_hand, "were not released";
+    changed_id: ChangesTheId by ids::stay_the_same, "the id changed";
+    dropped_headers: DropsHeaders by headers::reach_handlers_and_dead_letters, "header tenant";
+    dropped_key: DropsTheKey by keys::hold_up_only_their_own_events, "(0, None)";
+    empty_tombstone: TakesATombstoneAsEmpty by raw_bytes::arrive_unchanged, "[None";
+    reordered_key: LetsLaterEventsOvertake by keys::keep_the_order_of_a_bulk_emit, "out of order";
+    forgotten_progress: ForgetsProgress by progress::survives_a_clean_stop, "were not kept";
+    forgotten_deadline: ForgetsTheDeadline
+        by calls::never_start_after_their_timeout, "ran after its timeout";
+    trusted_clock: TrustsTheCallersClock by clock_skew::has_no_effect_on_calls, "the call ends";
+    replay_for_all: ReplaysToEveryHandler
+        by operations::list_replay_and_delete_dead_letters, "reached another handler";
+    lost_acknowledgement: LosesAnAcknowledgement
+        by stops::repeat_nothing_and_keep_the_backlog, "handled more than once";
+    lost_release: LosesARelease by stops::finish_or_release_what_is_in_hand, "were not released";
+    hidden_refusal: HidesAFailedDeadLetter
+        by refused_dead_letters::keep_the_event with RefuseDeadLetters, "reported as done";
+    empty_dead_letter: DropsADeadLettersBytes
+        by retries::skip_a_payload_that_does_not_decode, "([], 1)";
+    misrouted_reply: MisroutesAReply
+        by calls::run_once_and_get_their_own_answers, "another's answer";
+    flattened_error: FlattensErrors by call_errors::keep_code_message_and_extensions, "NOT_FOUND";
+    hidden_siblings: HidesItsSiblings
+        by rolling_deploy::loses_no_event_of_a_new_handler, "are missing";
+    false_readiness: IsAlwaysReady
+        by outage::gives_errors_and_then_ends with Outage, "is not ready";
+}
+
+#[test]
+#[should_panic(expected = "the transport broke guarantee 2: The sender makes the message id")]
+fn a_failure_names_its_guarantee() {
+    postroad_conformance::run(
+        Guarantee::StableId,
+        async || Planted(MemoryBroker::new(), Some(Fault::ChangesTheId)),
+        async |rig, _| cases::ids::stay_the_same(rig).await,
+    );
+}
