@@ -31,12 +31,16 @@ type Reply<M> = BoxFuture<'static, Result<Bytes, <M as Message>::Error>>;
 /// Layers and the service under them. It is cheap to clone and always ready.
 ///
 /// The response is the reply's payload, which means nothing for an event.
-pub struct Stack<M: Message>(Arc<dyn Fn(M) -> Reply<M> + Send + Sync>);
+pub struct Stack<M: Message> {
+    run: Arc<dyn Fn(M) -> Reply<M> + Send + Sync>,
+    /// Whether a message may have to wait in it before it reaches the bottom.
+    pub(crate) may_hold: bool,
+}
 
 impl<M: Message> Stack<M> {
     /// A stack that calls `run` for each message.
     pub fn from_fn(run: impl Fn(M) -> Reply<M> + Send + Sync + 'static) -> Self {
-        Self(Arc::new(run))
+        Self { run: Arc::new(run), may_hold: true }
     }
 
     /// Wraps any service. All messages share the one instance, so it need not be `Clone`.
@@ -51,13 +55,23 @@ impl<M: Message> Stack<M> {
         Self::from_fn(move |message| Box::pin(Arc::clone(&shared).call(message)))
     }
 
-    pub(crate) fn is_same(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+    /// This stack behind a check, which refuses a message at once or lets it pass at no more cost.
+    #[must_use]
+    pub fn screened(
+        self,
+        refusal: impl Fn(&M) -> Option<M::Error> + Send + Sync + 'static,
+    ) -> Self {
+        let may_hold = self.may_hold;
+        let screened = Self::from_fn(move |message| match refusal(&message) {
+            None => self.run(message),
+            Some(error) => Box::pin(std::future::ready(Err(error))),
+        });
+        Self { may_hold, ..screened }
     }
 
     /// Passes `message` down the stack.
     pub fn run(&self, message: M) -> BoxFuture<'static, Result<Bytes, M::Error>> {
-        (self.0)(message)
+        (self.run)(message)
     }
 }
 
@@ -110,7 +124,7 @@ impl<M: Message> Service<M> for Stack<M> {
 
 impl<M: Message> Clone for Stack<M> {
     fn clone(&self) -> Self {
-        Self(Arc::clone(&self.0))
+        Self { run: Arc::clone(&self.run), may_hold: self.may_hold }
     }
 }
 

@@ -10,7 +10,6 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::future;
 use parking_lot::Mutex;
 use postroad_core::{
     BoxError, Counter, Counters, Error, ErrorKind, Outbound, OutboundKind, Result, Stack,
@@ -228,11 +227,8 @@ where
     type Service = Stack<Outbound>;
 
     fn layer(&self, inner: S) -> Stack<Outbound> {
-        let (breaker, inner) = (Arc::clone(&self.0), Stack::new(inner));
-        Stack::from_fn(move |message: Outbound| match breaker.refusal(message.kind()) {
-            None => inner.run(message),
-            Some(error) => Box::pin(future::err(error)),
-        })
+        let breaker = Arc::clone(&self.0);
+        Stack::new(inner).screened(move |message: &Outbound| breaker.refusal(message.kind()))
     }
 }
 

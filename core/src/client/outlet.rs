@@ -107,7 +107,6 @@ struct Layered {
     name: String,
     port: Arc<Port>,
     stack: Stack<Outbound>,
-    has_layers: bool,
 }
 
 /// The bottom of the outbound stack.
@@ -131,7 +130,7 @@ impl Outlet {
         let port =
             Arc::new(Port { transport, identity, closed: false.into(), watcher: OnceLock::new() });
         let bottom = Arc::clone(&port);
-        let bare = Stack::from_fn(move |message: Outbound| {
+        let mut bare = Stack::from_fn(move |message: Outbound| {
             let port = Arc::clone(&bottom);
             let Outbound { kind, envelope, arrival } = message;
             match kind {
@@ -140,9 +139,8 @@ impl Outlet {
                 OutboundKind::Staged => Box::pin(async move { port.stage(envelope, arrival) }),
             }
         });
-        let stack = layers(bare.clone());
-        let has_layers = !stack.is_same(&bare);
-        Self(Arc::new(Layered { name: name.into(), port, stack, has_layers }))
+        bare.may_hold = false;
+        Self(Arc::new(Layered { name: name.into(), port, stack: layers(bare) }))
     }
 
     /// The name that routers and clients choose it by.
@@ -182,7 +180,7 @@ impl Outlet {
     }
 
     pub(super) fn run(&self, message: Outbound) -> BoxFuture<'static, Reply> {
-        let deadline = message.envelope.deadline.filter(|_| self.0.has_layers);
+        let deadline = message.envelope.deadline.filter(|_| self.0.stack.may_hold);
         let Some(deadline) = deadline else { return self.0.stack.run(message) };
         // A layer may hold a call back. This is just after the port's own timeout, which the
         // layers should get to see.
