@@ -1,40 +1,52 @@
 //! The span that puts a message's id on its handler's logs.
 
+use std::{fmt, future::poll_fn};
+
 use bytes::Bytes;
-use postroad_core::{BoxError, Inbound, Stack};
+use futures::{FutureExt, future::lazy};
+use postroad_core::{BoxError, Inbound, Message, MessageId, Stack};
 use tower::{Layer, Service};
-use tracing::{Instrument, Span, level_filters::LevelFilter};
+use tracing::{Span, level_filters::LevelFilter};
 
-/// A span with the fields that name one attempt, and any others given.
-///
-/// Its level is `ERROR` so that it is on wherever any log is. The first check also keeps `tracing`
-/// from passing it to the `log` crate as an error, in a program that has no subscriber.
-macro_rules! attempt_span {
-    ($target:literal, $name:literal, $message:expr $(, $($more:tt)*)?) => {
-        if $crate::trace::logs::has_subscriber() {
-            tracing::error_span!(
-                target: $target,
-                $name,
-                id = $message.envelope().id.to_string(),
-                subject = $message.envelope().subject.as_str(),
-                handler = $message.route().name.as_str(),
-                attempt = $message.attempt(),
-                $($($more)*)?
-            )
-        } else {
-            tracing::Span::none()
-        }
-    };
-}
-#[cfg(feature = "otel")]
-pub(super) use attempt_span;
-
+/// With no subscriber, `tracing` would pass a span on to the `log` crate as an error.
 pub(super) fn has_subscriber() -> bool {
     LevelFilter::current() != LevelFilter::OFF
 }
 
+/// Its level is `ERROR` so that it is on wherever any log is. It has the id alone, since a log
+/// layer formats each field for every message, whether or not the handler logs.
 pub(super) fn message_span(message: &Inbound) -> Span {
-    attempt_span!("postroad::message", "message", message)
+    if !has_subscriber() {
+        return Span::none();
+    }
+    tracing::error_span!(target: "postroad::message", "message", id = %LoggedId::of(message))
+}
+
+/// A foreign producer's id is any text, which must not pass for more lines of the log.
+pub(super) struct LoggedId<'a>(&'a MessageId);
+
+impl<'a> LoggedId<'a> {
+    pub fn of(message: &'a Inbound) -> Self {
+        Self(&message.envelope().id)
+    }
+}
+
+impl fmt::Display for LoggedId<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.as_uuid() {
+            Some(_) => self.0.fmt(f),
+            None => self.0.to_string().escape_debug().fmt(f),
+        }
+    }
+}
+
+/// Passes `message` down the stack at the first poll, so that a span is entered once for both.
+pub(super) fn run_lazily<M: Message>(
+    stack: &Stack<M>,
+    message: M,
+) -> impl Future<Output = Result<Bytes, M::Error>> + Send + Unpin + use<M> {
+    let stack = stack.clone();
+    lazy(move |_| stack.run(message)).flatten()
 }
 
 /// An inbound layer that runs each attempt in a `tracing` span with the target `postroad::message`,
@@ -55,7 +67,8 @@ where
             if span.is_disabled() {
                 return inner.run(message);
             }
-            Box::pin(span.in_scope(|| inner.run(message)).instrument(span))
+            let mut running = run_lazily(&inner, message);
+            Box::pin(poll_fn(move |task| span.in_scope(|| running.poll_unpin(task))))
         })
     }
 }

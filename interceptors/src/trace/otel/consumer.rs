@@ -14,7 +14,7 @@ use super::{
     scope::{Ending, Scope},
     w3c,
 };
-use crate::trace::logs::{attempt_span, message_span};
+use crate::trace::logs::{LoggedId, has_subscriber, message_span};
 
 /// The inbound layer of [`Tracing`](super::Tracing).
 #[derive(Clone, Debug)]
@@ -30,7 +30,7 @@ where
         let (site, inner) = (self.0.clone(), Stack::new(inner));
         Stack::from_fn(move |message: Inbound| {
             let scope = Attempt::new(&site, &message).open();
-            scope.run(HandlerError::code, || inner.run(message))
+            scope.run(&inner, message, HandlerError::code)
         })
     }
 }
@@ -63,6 +63,7 @@ impl<'a> Attempt<'a> {
 
     fn open(self) -> Scope {
         if !self.is_producer_unsampled
+            && has_subscriber()
             && let Some(scope) = self.open_through_subscriber()
         {
             return scope;
@@ -72,10 +73,10 @@ impl<'a> Attempt<'a> {
 
     /// `None` if no OpenTelemetry layer takes the span: there is none, or a filter is in the way.
     fn open_through_subscriber(&self) -> Option<Scope> {
-        let log_span = attempt_span!(
-            "postroad::trace",
-            "process",
-            self.message,
+        let log_span = tracing::error_span!(
+            target: "postroad::trace",
+            "message",
+            id = %LoggedId::of(self.message),
             otel.name = self.span_name(),
             otel.kind = "consumer",
         );
@@ -122,6 +123,7 @@ impl<'a> Attempt<'a> {
         let mut attributes = self.site.attributes(self.operation, message.envelope());
         attributes
             .push(KeyValue::new("messaging.consumer.group.name", self.site.service.to_string()));
+        attributes.push(KeyValue::new("postroad.handler", message.route().name.to_string()));
         let pattern = message.route().pattern.as_str();
         if pattern != message.envelope().subject.as_str() {
             attributes.push(KeyValue::new("messaging.destination.template", pattern.to_owned()));

@@ -53,7 +53,7 @@ fn send(
             w3c::inject(context.span().span_context(), &mut envelope.headers);
             context.span().set_attributes(site.attributes(operation, envelope));
             let scope = Scope { context, log_span: Span::none(), ending: Ending::MarkAndEnd };
-            scope.run(Error::code, || inner.run(message))
+            scope.run(inner, message, Error::code)
         }
         Started::Dropped(ids) => {
             // A provider that has shut down makes no ids, and the trace goes on without it.

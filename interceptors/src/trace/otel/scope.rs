@@ -12,9 +12,10 @@ use opentelemetry::{
     Context, KeyValue,
     trace::{Status, TraceContextExt},
 };
+use postroad_core::{Message, Stack};
 use tracing::Span;
 
-type Reply<E> = BoxFuture<'static, Result<Bytes, E>>;
+use crate::trace::logs::run_lazily;
 
 /// What is current while a message is under way.
 pub(super) struct Scope {
@@ -35,22 +36,19 @@ pub(super) enum Ending {
 
 impl Scope {
     /// `code` gives an error's `error.type`.
-    pub fn run<E: Display + 'static>(
+    pub fn run<M: Message<Error: Display>>(
         mut self,
-        code: fn(&E) -> &str,
-        inner: impl FnOnce() -> Reply<E>,
-    ) -> Reply<E> {
-        let mut inner = self.enter(inner);
+        stack: &Stack<M>,
+        message: M,
+        code: fn(&M::Error) -> &str,
+    ) -> BoxFuture<'static, Result<Bytes, M::Error>> {
+        let mut running = run_lazily(stack, message);
         Box::pin(poll_fn(move |task| {
-            let result = ready!(self.enter(|| inner.poll_unpin(task)));
+            let _attached = self.context.clone().attach();
+            let result = ready!(self.log_span.in_scope(|| running.poll_unpin(task)));
             self.end(result.as_ref().err().map(|error| (code(error), error as &dyn Display)));
             Poll::Ready(result)
         }))
-    }
-
-    fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
-        let _attached = self.context.clone().attach();
-        self.log_span.in_scope(work)
     }
 
     fn end(&mut self, failure: Option<(&str, &dyn Display)>) {
