@@ -11,3 +11,11 @@ mod batches {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/kafka.md")]
 mod kafka {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/operations.md")]
+mod operations {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/tracing.md")]
+mod tracing {}

@@ -1,0 +1,9 @@
+//! What a team on call relies on: health, metrics, the circuit breaker, logs and traces.
+
+mod breaker;
+mod collector;
+mod health;
+mod metrics;
+mod outages;
+mod support;
+mod traces;
