@@ -19,3 +19,7 @@ mod operations {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/tracing.md")]
 mod tracing {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/cli.md")]
+mod cli {}
