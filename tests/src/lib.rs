@@ -23,3 +23,7 @@ mod tracing {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/cli.md")]
 mod cli {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/outbox.md")]
+mod outbox {}

@@ -1,0 +1,8 @@
+//! The outbox and the inbox, on a real PostgreSQL.
+
+mod emitting;
+mod failures;
+mod inbox;
+mod relaying;
+mod schema;
+mod support;
