@@ -129,7 +129,6 @@ fn describe(
             backlogs.push(backlog);
         }
     }
-    let dead_letters = live_letters(broker, &names.topic(&Place::DeadLetters(service.clone())))?;
     Ok(ServiceStatus {
         service: service.to_string(),
         replicas,
@@ -137,8 +136,24 @@ fn describe(
         live_patterns,
         requests: requests.into_iter().collect(),
         backlogs,
-        dead_letters: dead_letters.len() as u64,
+        dead_letters: count_dead_letters(broker, service, topics)?,
     })
+}
+
+/// Metrics ask every few seconds, so the letters are read only if their topic has changed.
+fn count_dead_letters(broker: &Broker, service: &SmolStr, topics: &Listing) -> Result<u64> {
+    let topic = broker.wire.names.topic(&Place::DeadLetters(service.clone()));
+    if !topics.contains_key(&topic) {
+        return Ok(0);
+    }
+    let end = broker.bounds(&[(topic.clone(), 0)])?.first().map_or(0, |log| log.end);
+    let (counted_at, count) = broker.letter_counts.lock().get(&topic).copied().unwrap_or_default();
+    if counted_at == end {
+        return Ok(count);
+    }
+    let count = live_letters(broker, &topic)?.len() as u64;
+    broker.letter_counts.lock().insert(topic, (end, count));
+    Ok(count)
 }
 
 fn measure(

@@ -15,7 +15,7 @@ use std::{
 
 use parking_lot::Mutex;
 use postroad_core::{
-    Counter, Result,
+    Counter, Result, SmolStr,
     transport::{Identity, Vitals},
 };
 use tokio::runtime::Handle;
@@ -48,6 +48,8 @@ pub(crate) struct Broker {
     pub closed: CancellationToken,
     /// Reads nothing, so that no question waits behind a fetch.
     pub lookup: Detached<Consumer>,
+    /// For each topic of dead letters, where it ended when they were last counted, and their number.
+    pub letter_counts: Mutex<foldhash::HashMap<SmolStr, (i64, u64)>>,
     admin: Mutex<Option<Arc<topics::Admin>>>,
     writer: Writer,
     losses: AtomicU64,
@@ -74,6 +76,7 @@ impl Broker {
             clock: Clock::default(),
             contact: Contact::default(),
             closed: CancellationToken::new(),
+            letter_counts: Mutex::default(),
             admin: Mutex::default(),
             writer: Writer::default(),
             losses: AtomicU64::new(0),
