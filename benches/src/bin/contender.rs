@@ -1,0 +1,5 @@
+//! Postroad or a baseline, with the system allocator.
+
+fn main() {
+    postroad_benches::run_job()
+}
