@@ -82,7 +82,7 @@ impl Workload {
 }
 
 /// How the broker is set up.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Server {
     /// One node, on loopback.

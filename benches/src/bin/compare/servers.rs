@@ -1,6 +1,7 @@
 //! An empty broker for each run.
 
 use std::{
+    collections::HashMap,
     path::PathBuf,
     thread::sleep,
     time::{Duration, Instant},
@@ -32,7 +33,7 @@ pub struct Endpoint {
 /// Redis is started anew for each run. Kafka is slow to start and to warm, so it is emptied.
 #[derive(Default)]
 pub struct Servers {
-    kafkas: Vec<WarmKafka>,
+    kafkas: HashMap<Server, Result<WarmKafka>>,
 }
 
 impl Servers {
@@ -51,11 +52,9 @@ impl Servers {
             }
             Broker::Redis => with_redis(server, work),
             Broker::Kafka => {
-                if !self.kafkas.iter().any(|kafka| kafka.server == server) {
-                    self.kafkas.push(WarmKafka::start(server)?);
-                }
-                let kafka = self.kafkas.iter().find(|kafka| kafka.server == server);
-                kafka.ok_or("Kafka did not start")?.with_topics(topics, work)
+                let kafka = self.kafkas.entry(server).or_insert_with(|| WarmKafka::start(server));
+                let kafka = kafka.as_ref().map_err(|error| format!("Kafka did not start: {error}"));
+                kafka?.with_topics(topics, work)
             }
         }
     }
@@ -79,10 +78,9 @@ fn with_redis<T>(server: Server, work: impl FnOnce(&Endpoint) -> Result<T>) -> R
 }
 
 struct WarmKafka {
-    server: Server,
     endpoint: Endpoint,
     admin: AdminClient<DefaultClientContext>,
-    _kafka: Kafka,
+    kafka: Kafka,
 }
 
 impl WarmKafka {
@@ -104,10 +102,9 @@ impl WarmKafka {
         }
         let direct = format!("kafka://{}", kafka.direct_address());
         let warm = Self {
-            server,
             endpoint: Endpoint { url, pids: vec![kafka.pid()], ca: None },
-            admin: ClientConfig::new().set("bootstrap.servers", kafka.direct_address()).create()?,
-            _kafka: kafka,
+            admin: admin(&kafka)?,
+            kafka,
         };
         for (job, topics) in crate::launch::kafka_warm_up(&direct)? {
             warm.with_topics(&topics, |_| job.run().map(drop))?;
@@ -140,18 +137,21 @@ impl WarmKafka {
     /// A new partition has no leader for a moment, and one peer fails to start then.
     fn await_leaders(&self, topic: &str, partitions: i32) -> Result {
         let began = Instant::now();
-        for partition in 0..partitions {
-            while let Err(error) =
-                self.admin.inner().fetch_watermarks(topic, partition, ADMIN_TIMEOUT)
-            {
-                if began.elapsed() > ADMIN_TIMEOUT {
-                    return Err(format!("topic {topic}: {error}").into());
-                }
-                sleep(Duration::from_millis(10));
+        loop {
+            // A client that once found the topic unknown goes on saying so.
+            let client = admin(&self.kafka)?;
+            let ask = |partition| client.inner().fetch_watermarks(topic, partition, ADMIN_TIMEOUT);
+            match (0..partitions).find_map(|partition| ask(partition).err()) {
+                None => return Ok(()),
+                Some(_) if began.elapsed() < ADMIN_TIMEOUT => sleep(Duration::from_millis(20)),
+                Some(error) => return Err(format!("topic {topic}: {error}").into()),
             }
         }
-        Ok(())
     }
+}
+
+fn admin(kafka: &Kafka) -> Result<AdminClient<DefaultClientContext>> {
+    Ok(ClientConfig::new().set("bootstrap.servers", kafka.direct_address()).create()?)
 }
 
 fn tls_options(kafka: &Kafka) -> String {
