@@ -11,7 +11,7 @@ use postroad_core::{
     transport::{DeadLetter, DynTransport, HeaderFormat},
 };
 use postroad_nats_example::NatsTransport;
-use postroad_testbed::Nats;
+use postroad_testbed::{Nats, Proxy};
 use tokio::{runtime::Handle, task::block_in_place};
 
 suite! {
@@ -19,18 +19,25 @@ suite! {
         events, retries, stops, history, start_from_now, fan_out, addressing,
         ids, source, headers, raw_headers, raw_bytes, size_limit, odd_subjects, keys,
         calls, call_errors, not_found, clock_skew, takeover, fencing,
-        refused_dead_letters, garbage, data_loss, outage, secrets;
+        refused_dead_letters, garbage, outage, secrets;
+    Server::behind_proxy() => data_loss;
 }
 
 struct Server {
     nats: Nats,
+    proxy: Option<Proxy>,
     /// Those that have their streams.
     namespaces: Mutex<HashSet<String>>,
 }
 
 impl Server {
     fn start() -> Self {
-        Self { nats: Nats::start(), namespaces: Mutex::default() }
+        Self { nats: Nats::start(), proxy: None, namespaces: Mutex::default() }
+    }
+
+    fn behind_proxy() -> Self {
+        let server = Self::start();
+        Self { proxy: Some(Proxy::start(server.nats.port())), ..server }
     }
 
     /// NATS 2.9 mishandles two clients that create one stream at once, as replicas that a case
@@ -62,7 +69,8 @@ impl Fixture for Server {
         if self.namespaces.lock().insert(namespace.into()) {
             block_in_place(|| Handle::current().block_on(self.make_streams(namespace)));
         }
-        Arc::new(NatsTransport::new(&self.nats.url()).unwrap())
+        let port = self.proxy.as_ref().map_or(self.nats.port(), Proxy::port);
+        Arc::new(NatsTransport::new(&format!("nats://127.0.0.1:{port}")).unwrap())
     }
 
     async fn dead_letters(&self, outlet: &Outlet, service: &str) -> Result<Vec<DeadLetter>> {
@@ -106,10 +114,14 @@ impl Garbage for Server {
 #[async_trait]
 impl DataLoss for Server {
     async fn lose_data(&self, namespace: &str) {
+        // NATS 2.9 corrupts a stream that is made again while it is still being deleted.
+        let proxy = self.proxy.as_ref().unwrap();
+        proxy.silence();
         let jetstream = self.jetstream().await;
         for kind in ["dead", "events"] {
             jetstream.delete_stream(format!("postroad_{namespace}_{kind}")).await.unwrap();
         }
+        proxy.heal();
     }
 }
 
