@@ -56,7 +56,9 @@ impl Admin {
         let mut batches = Batches::open(self, service, filter).await?;
         while let Some(batch) = batches.next().await? {
             let resends = batch.into_iter().map(|StoredDeadLetter { letter, position }| async {
-                (letter.envelope.id.clone(), position, self.resend(service, letter).await)
+                let id = letter.envelope.id.clone();
+                let resent = self.resend(service, letter, &position).await;
+                (id, position, resent)
             });
             let (mut confirmed, mut outcome) = (Vec::new(), Ok(()));
             for (id, position, resent) in join_all(resends).await {
@@ -92,7 +94,7 @@ impl Admin {
         Ok(batches.tally)
     }
 
-    async fn resend(&self, service: &str, letter: DeadLetter) -> Result<()> {
+    async fn resend(&self, service: &str, letter: DeadLetter, position: &str) -> Result<()> {
         let DeadLetter { envelope, handler, .. } = letter;
         // Sent as an event, a handler of `*` would take these bytes for a payload.
         if envelope.is_undecodable() {
@@ -100,7 +102,11 @@ impl Admin {
         }
         // A replay that found no handler is still meant for the one that failed at first.
         let handler = handler.or_else(|| envelope.handler.clone());
-        self.outlet()?.emit(Envelope { target: Some(service.into()), handler, ..envelope }).await
+        let event = Envelope { target: Some(service.into()), handler, ..envelope };
+        if self.operations()?.replay(&event, position).await? {
+            return Ok(());
+        }
+        self.outlet()?.emit(event).await
     }
 }
 

@@ -5,7 +5,7 @@ use std::{fmt, path::PathBuf, str::FromStr};
 use percent_encoding::percent_decode_str;
 use postroad_core::{Error, ErrorKind, Result};
 
-use crate::{History, wire::MAX_BATCH};
+use crate::{Dialect, History, wire::MAX_BATCH};
 
 /// It has no `Debug`, since it holds passwords.
 #[derive(Clone)]
@@ -20,6 +20,7 @@ pub(crate) struct Config {
     pub history: History,
     pub wait_for_replicas: u16,
     pub allow_eviction: bool,
+    pub dialect: Option<Dialect>,
 }
 
 #[derive(Clone)]
@@ -56,7 +57,7 @@ impl fmt::Display for Address {
 }
 
 const OPTIONS: &str = "shards, batch, history_events, history_bytes, history_seconds, replicas, \
-    allow_eviction, ca, cert, key, sentinel_user and sentinel_password";
+    allow_eviction, dialect, prefix, claim_idle_ms, ca, cert, key, sentinel_user and sentinel_password";
 
 impl Config {
     /// No error quotes the URL: any part of a mistyped one may be a password.
@@ -98,11 +99,15 @@ impl Config {
             history: History::default(),
             wait_for_replicas: 0,
             allow_eviction: false,
+            dialect: None,
         };
         if path.next().is_some() {
             return Err(invalid("its path goes on after the database"));
         }
-        for option in query.split('&').filter(|option| !option.is_empty()) {
+        let mut options: Vec<_> = query.split('&').filter(|option| !option.is_empty()).collect();
+        // Other options set parts of the dialect.
+        options.sort_by_key(|option| !option.starts_with("dialect="));
+        for option in options {
             let (name, value) = option.split_once('=').unwrap_or((option, ""));
             config.set(name, decode(value)?.unwrap_or_default())?;
         }
@@ -124,6 +129,19 @@ impl Config {
                 self.allow_eviction =
                     value.parse().map_err(|_| invalid("allow_eviction must be true or false"))?;
             }
+            ("dialect", ..) => {
+                self.dialect = match value.as_str() {
+                    "bunsane" => Some(Dialect::bunsane()),
+                    "asena" => Some(Dialect::asena()),
+                    "native" => None,
+                    _ => return Err(invalid("dialect must be bunsane, asena or native")),
+                }
+            }
+            ("prefix", ..) => self.dialect_for(name)?.prefix = value,
+            ("claim_idle_ms", ..) => {
+                self.dialect_for(name)?.claim_idle =
+                    std::time::Duration::from_millis(number(name, &value)?);
+            }
             ("ca", Some(tls), _) => tls.ca = Some(value.into()),
             ("cert", Some(tls), _) => tls.cert = Some(value.into()),
             ("key", Some(tls), _) => tls.key = Some(value.into()),
@@ -142,12 +160,23 @@ impl Config {
         Ok(())
     }
 
+    fn dialect_for(&mut self, option: &str) -> Result<&mut Dialect> {
+        let missing = || invalid(format!("{option} needs dialect=bunsane or dialect=asena"));
+        self.dialect.as_mut().ok_or_else(missing)
+    }
+
     pub fn check(&self) -> Result<()> {
+        if let Some(fault) = self.dialect.as_ref().and_then(Dialect::fault) {
+            return Err(invalid(fault));
+        }
         let fault = match &self.layout {
             Layout::Single if self.hosts.len() > 1 => {
                 "several hosts need redis+cluster:// or redis+sentinel://"
             }
             Layout::Cluster if self.database != 0 => "a cluster has only database 0",
+            Layout::Cluster if self.dialect.is_some() => {
+                "a dialect's keys have no hash tags, so it cannot be used on a cluster"
+            }
             _ if !(1..=256).contains(&self.shards) => "shards must be 1 to 256",
             _ if !(1..=MAX_BATCH).contains(&self.batch) => "batch must be 1 to 64",
             _ if self.tls.as_ref().is_some_and(|tls| tls.cert.is_some() != tls.key.is_some()) => {
@@ -229,6 +258,10 @@ mod tests {
             ("redis://host/hunter2", "the database"),
             ("redis://host?hunter2", "unknown option"),
             ("redis://host?batch=65", "1 to 64"),
+            ("redis://host?dialect=hunter2", "bunsane, asena or native"),
+            ("redis://host?prefix=hunter2", "needs dialect="),
+            ("redis://host?claim_idle_ms=0&dialect=asena", "at least 100 ms"),
+            ("redis+cluster://host?dialect=asena", "on a cluster"),
             ("redis://host?ca=hunter2", "needs rediss://"),
             ("redis+sentinel://:hunter2@host", "name the primary"),
         ] {

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use crate::{
     hub::Hub,
-    names::{Family, RESPONDERS},
+    names::Family,
     registry::{self, Records},
     script,
     wire::EntryId,
@@ -124,7 +124,9 @@ impl Trimmer {
         }
         for stream in self.request_streams.lock().drain() {
             let trim = async move {
-                let call = script::call("trim_settled", &*stream, RESPONDERS);
+                // In a dialect each service has a group, and the caller does not know which serve.
+                let group = hub.peer().is_none().then(|| hub.names.responders(""));
+                let call = script::call("trim_settled", &*stream, group);
                 if hub.servers.query::<()>(&stream, call).await.is_err() {
                     self.answered(&stream);
                 }
@@ -146,17 +148,23 @@ impl Trimmer {
         if records.families.get(family) != Some(&shards) {
             registry::record_families(hub, &[(family, shards)]).await?;
         }
+        let keys = hub.names.family(family);
+        // BunSane trims no inbox, so those of its apps are left as they are.
+        if matches!(family, Family::Inbox(app) if keys.is_foreign() && !records.services.contains_key(app))
+        {
+            return Ok(());
+        }
         let subscribers = records.subscribers(family);
+        let is_unsubscribed = subscribers.is_empty() && !keys.is_foreign();
         let History { events, bytes, age } = match family {
             Family::HandOver(..) => History { events: 0, ..hub.config.history },
-            _ if subscribers.is_empty() => UNSUBSCRIBED,
+            _ if is_unsubscribed => UNSUBSCRIBED,
             _ => hub.config.history,
         };
         let mut listed = String::new();
         for Mark { id, events, bytes } in marks {
             let _ = write!(listed, "{} {events} {bytes},", id.next());
         }
-        let keys = hub.names.family(family);
         let age = u64::try_from(age.as_millis()).unwrap_or(u64::MAX);
         let call = script::call(
             "trim",
@@ -164,7 +172,7 @@ impl Trimmer {
             (listed, events, bytes, age, &subscribers),
         );
         let cut: u64 = hub.servers.query(keys.stream(), call).await?;
-        if subscribers.is_empty() && cut > 0 {
+        if is_unsubscribed && cut > 0 {
             hub.identity.counters.add(Counter::UnsubscribedTrimmed, cut);
             let mut last_warning = self.last_warning.lock();
             if last_warning.is_none_or(|at| at.elapsed() > Duration::from_secs(60)) {

@@ -4,19 +4,24 @@ use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use postroad_core::{
-    Counter, Error, ErrorKind, Result,
+    Bytes, Counter, Error, ErrorKind, Result,
     transport::{Identity, PendingCalls, Vitals},
 };
-use tokio::{sync::Notify, task::JoinSet, time::Instant};
+use tokio::{
+    sync::{Notify, watch},
+    task::JoinSet,
+    time::Instant,
+};
 
 use crate::{
     clock::BrokerClock,
     config::{Config, Layout},
     connection::{Servers, command, parse, pipeline},
+    dialect::{Peer, System},
     history::Trimmer,
-    names::Names,
+    names::{FamilyKeys, Names},
     registry::Registry,
-    replies,
+    replies, subscriber,
     writer::Writers,
 };
 
@@ -27,6 +32,12 @@ pub(crate) struct Hub {
     pub identity: Identity,
     pub config: Config,
     pub names: Names,
+    /// What the entries of a dialect's streams hold.
+    peer: Option<Box<dyn Peer>>,
+    /// The key or channel where this process's replies come.
+    pub reply_address: String,
+    /// Where that is a channel, whether a reply would be heard now.
+    pub is_subscribed: watch::Sender<bool>,
     pub servers: Servers,
     pub registry: Registry,
     pub trimmer: Trimmer,
@@ -44,8 +55,14 @@ pub(crate) struct Hub {
 
 impl Hub {
     pub async fn connect(config: Config, identity: Identity) -> Result<Arc<Self>> {
+        let names = Names::new(&identity.settings.namespace, config.dialect.as_ref());
+        let peer = config.dialect.as_ref().map(|dialect| dialect.peer(&identity));
+        let caller = peer.as_ref().map_or(identity.replica.as_str(), |peer| peer.reply_address());
         let hub = Arc::new(Self {
-            names: Names::new(&identity.settings.namespace),
+            reply_address: names.replies(caller),
+            is_subscribed: watch::Sender::default(),
+            names,
+            peer,
             servers: Servers::new(&config)?,
             registry: Registry::default(),
             trimmer: Trimmer::default(),
@@ -68,7 +85,11 @@ impl Hub {
         }
         hub.pulse().await?;
         Writers::start(&hub);
-        hub.spawn(replies::read(Arc::clone(&hub)));
+        if hub.publishes_replies() {
+            hub.spawn(subscriber::read(Arc::clone(&hub)));
+        } else {
+            hub.spawn(replies::read(Arc::clone(&hub)));
+        }
         hub.spawn(Arc::clone(&hub).keep_pulse());
         if matches!(hub.config.layout, Layout::Sentinel { .. }) {
             hub.spawn(Arc::clone(&hub).follow_sentinel());
@@ -96,6 +117,37 @@ impl Hub {
             return Ok(());
         };
         Err(Error::new(ErrorKind::InvalidConfig, fault))
+    }
+
+    pub fn peer(&self) -> Option<&dyn Peer> {
+        self.peer.as_deref()
+    }
+
+    pub fn system(&self) -> Option<System> {
+        self.config.dialect.as_ref().map(|dialect| dialect.system)
+    }
+
+    pub fn dialect(&self) -> Option<(System, &dyn Peer)> {
+        self.system().zip(self.peer())
+    }
+
+    pub fn publishes_replies(&self) -> bool {
+        self.system() == Some(System::Asena)
+    }
+
+    /// How long an entry stays with a TypeScript consumer, or 0 where there can be none.
+    pub fn claim_idle_millis(&self, keys: &FamilyKeys) -> u64 {
+        let dialect = self.config.dialect.as_ref().filter(|_| keys.is_foreign());
+        dialect.map_or(0, |dialect| dialect.claim_idle.as_millis().min(1 << 40) as u64)
+    }
+
+    /// Answers the call that a peer's reply is for.
+    pub fn complete_call(&self, body: &Bytes) {
+        match self.peer().map(|peer| peer.read_reply(body)) {
+            Some(Ok((id, reply))) => self.calls.complete(&id, reply),
+            Some(Err(flaw)) => tracing::warn!("a reply is ignored: {flaw}"),
+            None => {}
+        }
     }
 
     /// Runs `task` until it ends or the transport closes.

@@ -2,11 +2,13 @@
 
 use std::fmt::{self, Display};
 
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, utf8_percent_encode};
 use postroad_core::{Envelope, Pattern, SmolStr, Subject};
 
+use crate::dialect::{Dialect, System};
+
 /// The one group on a request stream, whichever services answer.
-pub(crate) const RESPONDERS: &str = "responders";
+const RESPONDERS: &str = "responders";
 
 /// What would end a part of a key, or change its hash tag.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b':').add(b'{').add(b'}').add(b'%');
@@ -24,22 +26,18 @@ pub(crate) enum Family {
     Inbox(SmolStr),
     /// The events that only a service's replicas with this pattern can handle.
     HandOver(SmolStr, Pattern),
+    /// All the events of an Asena fleet.
+    Fleet,
 }
 
 impl Family {
-    pub fn of(event: &Envelope) -> Self {
-        match &event.target {
-            Some(service) => Self::Inbox(service.clone()),
-            None => Self::Segment(event.subject.first_segment().into()),
-        }
-    }
-
     /// Reads what `Display` writes, which is the family's field in the registry.
     pub fn parse(field: &str) -> Option<Self> {
         Some(match field.split(' ').collect::<Vec<_>>()[..] {
             ["events", segment] => Self::Segment(segment.into()),
             ["inbox", service] => Self::Inbox(service.into()),
             ["handover", service, pattern] => Self::HandOver(service.into(), pattern.parse().ok()?),
+            ["fleet"] => Self::Fleet,
             _ => return None,
         })
     }
@@ -50,6 +48,7 @@ impl Family {
             Self::Segment(segment) => patterns.iter().any(|pattern| pattern.reaches(segment)),
             Self::Inbox(owner) => owner == service,
             Self::HandOver(owner, pattern) => owner == service && patterns.contains(pattern),
+            Self::Fleet => !patterns.is_empty(),
         }
     }
 }
@@ -60,48 +59,58 @@ impl Display for Family {
             Self::Segment(segment) => write!(f, "events {segment}"),
             Self::Inbox(service) => write!(f, "inbox {service}"),
             Self::HandOver(service, pattern) => write!(f, "handover {service} {pattern}"),
+            Self::Fleet => f.write_str("fleet"),
         }
     }
 }
 
 /// The keys around one stream of events, or around the request streams of one first segment.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct FamilyKeys(String);
+pub(crate) struct FamilyKeys {
+    /// Begins the key of each record, and is that of a native stream.
+    base: String,
+    /// A dialect's stream, which TypeScript services use too.
+    foreign: Option<String>,
+}
 
 impl FamilyKeys {
     /// The stream of events that have no key.
     pub fn stream(&self) -> &str {
-        &self.0
+        self.foreign.as_ref().unwrap_or(&self.base)
+    }
+
+    pub fn is_foreign(&self) -> bool {
+        self.foreign.is_some()
     }
 
     /// The count is in the name, so that a writer with a stale one finds no stream.
     pub fn shard(&self, shard: u16, of: u16) -> String {
-        format!("{}:{shard}of{of}", self.0)
+        format!("{}:{shard}of{of}", self.base)
     }
 
     pub fn all_streams(&self, shards: u16) -> Vec<String> {
         let shards = (0..shards).map(|shard| self.shard(shard, shards));
-        std::iter::once(self.0.clone()).chain(shards).collect()
+        std::iter::once(self.stream().to_owned()).chain(shards).collect()
     }
 
     pub fn meta(&self) -> String {
-        format!("{}:meta", self.0)
+        format!("{}:meta", self.base)
     }
 
     pub fn marks(&self) -> String {
-        format!("{}:marks", self.0)
+        format!("{}:marks", self.base)
     }
 
     pub fn replicas(&self, group: &str) -> String {
-        format!("{}:replicas:{group}", self.0)
+        format!("{}:replicas:{group}", self.base)
     }
 
     pub fn owners(&self, group: &str) -> String {
-        format!("{}:owners:{group}", self.0)
+        format!("{}:owners:{group}", self.base)
     }
 
     pub fn progress(&self, group: &str) -> String {
-        format!("{}:progress:{group}", self.0)
+        format!("{}:progress:{group}", self.base)
     }
 }
 
@@ -109,11 +118,47 @@ impl FamilyKeys {
 #[derive(Clone, Debug)]
 pub(crate) struct Names {
     namespace: String,
+    /// With the fleet's prefix.
+    dialect: Option<(System, String)>,
 }
 
 impl Names {
-    pub fn new(namespace: &str) -> Self {
-        Self { namespace: namespace.into() }
+    /// In a dialect our records are apart from the native format's, and from another fleet's.
+    pub fn new(namespace: &str, dialect: Option<&Dialect>) -> Self {
+        let Some(Dialect { system, prefix, .. }) = dialect else {
+            return Self { namespace: namespace.into(), dialect: None };
+        };
+        let name = format!("{system:?}").to_ascii_lowercase();
+        Self {
+            namespace: format!(
+                "{namespace}:{name}:{}",
+                utf8_percent_encode(prefix, NON_ALPHANUMERIC)
+            ),
+            dialect: Some((*system, prefix.clone())),
+        }
+    }
+
+    pub fn family_of(&self, event: &Envelope) -> Family {
+        match (&event.target, &self.dialect) {
+            (Some(service), _) => Family::Inbox(service.clone()),
+            (None, None) => Family::Segment(event.subject.first_segment().into()),
+            (None, Some(_)) => Family::Fleet,
+        }
+    }
+
+    /// The families that `patterns` name. Others may be known from the registry.
+    pub fn families_for(&self, patterns: &[Pattern]) -> Vec<Family> {
+        let segments = patterns.iter().filter_map(Pattern::first_segment);
+        match &self.dialect {
+            None => segments.map(|segment| Family::Segment(segment.into())).collect(),
+            Some((System::Asena, _)) if !patterns.is_empty() => vec![Family::Fleet],
+            Some(_) => Vec::new(),
+        }
+    }
+
+    /// The group through which `service` reads requests.
+    pub fn responders<'a>(&self, service: &'a str) -> &'a str {
+        if self.dialect.is_some() { service } else { RESPONDERS }
     }
 
     /// Matches every key of the namespace and no other: a namespace holds no `:` or glob character.
@@ -123,33 +168,65 @@ impl Names {
 
     pub fn family(&self, family: &Family) -> FamilyKeys {
         let namespace = &self.namespace;
-        FamilyKeys(match family {
+        let foreign = match (&self.dialect, family) {
+            (Some((System::BunSane, prefix)), Family::Inbox(app)) => Some(format!("{prefix}{app}")),
+            (Some((System::Asena, prefix)), Family::Fleet) => Some(format!("{prefix}:evt")),
+            _ => None,
+        };
+        let base = match family {
+            Family::Fleet => format!("{namespace}:fleet"),
             Family::Segment(segment) => format!("{namespace}:events:{{{}}}", escaped(segment)),
             Family::Inbox(service) => format!("{namespace}:inbox:{{{}}}", escaped(service)),
             Family::HandOver(service, pattern) => {
                 format!("{namespace}:handover:{{{service}}}:{}", escaped(pattern.as_str()))
             }
-        })
+        };
+        FamilyKeys { base, foreign }
     }
 
     pub fn calls(&self, subject: &Subject) -> FamilyKeys {
-        FamilyKeys(format!("{}:calls:{{{}}}", self.namespace, escaped(subject.first_segment())))
+        let base = format!("{}:calls:{{{}}}", self.namespace, escaped(subject.first_segment()));
+        FamilyKeys { base, foreign: self.dialect.as_ref().map(|_| self.requests(subject, None)) }
     }
 
     pub fn requests(&self, subject: &Subject, target: Option<&str>) -> String {
-        let stream = format!("{}:{}", self.calls(subject).0, escaped(subject));
+        let stream = match &self.dialect {
+            None => format!("{}:{}", self.calls(subject).base, escaped(subject)),
+            Some((System::Asena, prefix)) => return format!("{prefix}:req:{subject}"),
+            Some((System::BunSane, prefix)) => {
+                return [prefix, target.unwrap_or_default()].concat();
+            }
+        };
         match target {
             Some(service) => format!("{stream}:to:{}", escaped(service)),
             None => stream,
         }
     }
 
+    /// The streams on which `service` takes the calls to `subject`, besides its inbox.
+    pub fn served_requests(&self, subject: &Subject, service: &str) -> Vec<String> {
+        let targets: &[_] = match &self.dialect {
+            None => &[None, Some(service)],
+            Some((System::Asena, _)) => &[None],
+            Some((System::BunSane, _)) => &[],
+        };
+        targets.iter().map(|&target| self.requests(subject, target)).collect()
+    }
+
+    /// The key for a request's reply address, which in a dialect is the key itself.
     pub fn replies(&self, replica: &str) -> String {
-        format!("{}:replies:{replica}", self.namespace)
+        match self.dialect {
+            None => format!("{}:replies:{replica}", self.namespace),
+            Some(_) => replica.into(),
+        }
     }
 
     pub fn dead_letters(&self, service: &str) -> String {
-        format!("{}:dead:{{{}}}", self.namespace, escaped(service))
+        match &self.dialect {
+            None => format!("{}:dead:{{{}}}", self.namespace, escaped(service)),
+            Some((System::BunSane, prefix)) => format!("{prefix}{service}:dlq"),
+            Some((System::Asena, prefix)) => format!("{prefix}:dlq"),
+        }
     }
 
     /// One of the registry's keys, which share a slot.

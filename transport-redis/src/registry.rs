@@ -47,7 +47,7 @@ impl Records {
     pub fn subscribers<'a>(&'a self, family: &'a Family) -> Vec<&'a str> {
         match family {
             Family::Inbox(service) | Family::HandOver(service, _) => vec![service],
-            Family::Segment(_) => {
+            Family::Segment(_) | Family::Fleet => {
                 let services = self.services.iter();
                 let readers =
                     services.filter(|(service, patterns)| family.is_read_by(service, patterns));

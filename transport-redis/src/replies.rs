@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use postroad_core::Result;
+use postroad_core::{Bytes, Result};
 
 use crate::{
     connection::{Connection, PATIENCE, command, parse, pipeline},
@@ -10,13 +10,15 @@ use crate::{
     wire::{self, EntryId},
 };
 
+/// How long replies wait for a caller that is cut off, or gone.
+pub(crate) const REPLY_EXPIRY_MILLIS: u64 = 10 * 60 * 1000;
 const BLOCK: Duration = Duration::from_millis(500);
 /// How many bytes of replies are read before they are trimmed.
 const TRIM_AFTER: usize = 256 * 1024;
 
 pub(crate) async fn read(hub: Arc<Hub>) {
     let mut vital = hub.vitals.register("the Redis reply reader");
-    let stream = hub.names.replies(&hub.identity.replica);
+    let stream = hub.reply_address.clone();
     loop {
         let dialled = hub.servers.dial(hub.servers.slot(&stream)).await.map_err(Into::into);
         let Some(connection) = vital.report(dialled).await else { continue };
@@ -43,11 +45,14 @@ impl Reader {
         let is_trim_due = self.untrimmed > if self.is_idle { 0 } else { TRIM_AFTER };
         let trim = is_trim_due.then(|| {
             self.untrimmed = 0;
-            command!("XTRIM", stream, "MINID", self.cursor.next())
+            // A BunSane responder sets no expiry.
+            let expiry = command!("PEXPIRE", stream, REPLY_EXPIRY_MILLIS);
+            [command!("XTRIM", stream, "MINID", self.cursor.next()), expiry]
         });
         let block = block.map(|block| ("BLOCK", block.as_millis() as u64));
-        let read = command!("XREAD", "COUNT", 32, block, "STREAMS", stream, self.cursor);
-        let commands = pipeline(trim.into_iter().chain([read]));
+        let count = if hub.peer().is_some() { 256 } else { 32 };
+        let read = command!("XREAD", "COUNT", count, block, "STREAMS", stream, self.cursor);
+        let commands = pipeline(trim.into_iter().flatten().chain([read]));
         let mut replies =
             hub.servers.run_on(&mut self.connection, &commands, BLOCK + PATIENCE).await?;
         self.is_idle = true;
@@ -56,6 +61,10 @@ impl Reader {
         {
             (self.cursor, self.is_idle) = (entry.id, false);
             self.untrimmed += entry.size();
+            if hub.peer().is_some() {
+                hub.complete_call(entry.field("data").unwrap_or(&Bytes::new()));
+                continue;
+            }
             match entry
                 .field(wire::BATCH)
                 .ok_or("it has no postroad field")

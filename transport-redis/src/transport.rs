@@ -8,22 +8,24 @@ use std::{
 
 use async_trait::async_trait;
 use postroad_core::{
-    Envelope, Error, ErrorKind, Pattern, Result,
+    Envelope, Error, ErrorKind, MessageId, Pattern, Result,
     transport::{
-        Deliveries, Identity, MicroserviceTransport, Operations, Reply, Subscriptions,
+        BrokerIds, Deliveries, Identity, MicroserviceTransport, Operations, Reply, Subscriptions,
         TransportHealth,
     },
 };
 use tokio::{sync::oneshot, time::timeout};
 
 use crate::{
-    History,
+    Dialect, History,
     config::Config,
     connection::command,
     consumer::Consumer,
+    dialect,
     hub::Hub,
     names::Family,
-    wire,
+    subscriber,
+    wire::{self, EntryId},
     writer::{self, Content, Place, Write},
 };
 
@@ -92,13 +94,36 @@ impl RedisTransport {
         self
     }
 
+    /// Joins a BunSane or an Asena fleet, in its format. `docs/migration.md` says what holds there.
+    #[must_use]
+    pub fn dialect(mut self, dialect: Dialect) -> Self {
+        self.config.dialect = Some(dialect);
+        self
+    }
+
     pub(crate) fn hub(&self) -> Result<&Arc<Hub>> {
         let early =
             || Error::new(ErrorKind::InvalidConfig, "the Redis transport has not been initialised");
         self.hub.get().ok_or_else(early)
     }
 
-    async fn add_event(&self, family: Family, event: Envelope) -> Result<()> {
+    /// Writes an event where its receivers read it.
+    async fn publish(&self, event: Envelope, keeps_id: bool) -> Result<EntryId> {
+        let hub = self.hub()?;
+        let family = hub.names.family_of(&event);
+        let fields = hub.peer().map(|peer| peer.write_event(&event, keeps_id)).transpose()?;
+        let alone =
+            fields.map(|fields| dialect::add_entry(hub.names.family(&family).stream(), &fields));
+        self.add_event(family, event, alone).await
+    }
+
+    /// Without `alone` the event is written in the native format.
+    pub(crate) async fn add_event(
+        &self,
+        family: Family,
+        event: Envelope,
+        alone: Option<redis::Cmd>,
+    ) -> Result<EntryId> {
         let hub = self.hub()?;
         wire::check_lengths(&event).map_err(|flaw| Error::new(ErrorKind::TooLarge, flaw))?;
         let (sender, outcome) = oneshot::channel();
@@ -106,6 +131,7 @@ impl RedisTransport {
             hub,
             Place::Events(family),
             Content::Event(event, Some(sender)),
+            alone,
         ));
         outcome.await.unwrap_or_else(|_| Err(writer::closed()))
     }
@@ -123,7 +149,11 @@ impl MicroserviceTransport for RedisTransport {
 
     async fn init(&self, identity: &Identity) -> Result<()> {
         self.config.check()?;
-        let hub = Hub::connect(self.config.clone(), identity.clone()).await?;
+        let mut config = self.config.clone();
+        if config.dialect.is_some() && config.history == History::default() {
+            config.history = Dialect::history();
+        }
+        let hub = Hub::connect(config, identity.clone()).await?;
         self.hub.set(hub).inspect_err(|spare| spare.close()).map_err(used_twice)
     }
 
@@ -140,14 +170,23 @@ impl MicroserviceTransport for RedisTransport {
     async fn send(&self, request: Envelope) -> Reply {
         let hub = self.hub()?;
         wire::check_lengths(&request).map_err(|flaw| Error::new(ErrorKind::TooLarge, flaw))?;
-        let call = hub.calls.register(request.id.clone());
+        let fields = hub.peer().map(|peer| peer.write_request(&request)).transpose()?;
+        let stream = || hub.names.requests(&request.subject, request.target.as_deref());
+        let alone = fields.map(|fields| dialect::add_entry(&stream(), &fields));
+        let mut reply = std::pin::pin!(hub.calls.register(request.id.clone()).reply());
+        if hub.publishes_replies() && !*hub.is_subscribed.borrow() {
+            tokio::select! {
+                ready = Box::pin(subscriber::ready(hub)) => ready?,
+                stopped = &mut reply => return stopped,
+            }
+        }
         let place = Place::Requests(request.subject.clone(), request.target.clone());
-        hub.writers.requests.push(Write::new(hub, place, Content::Request(request)));
-        call.reply().await
+        hub.writers.requests.push(Write::new(hub, place, Content::Request(request), alone));
+        reply.await
     }
 
     async fn emit(&self, event: Envelope) -> Result<()> {
-        self.add_event(Family::of(&event), event).await
+        self.publish(event, true).await.map(drop)
     }
 
     async fn destroy(&self) -> Result<()> {
@@ -159,8 +198,8 @@ impl MicroserviceTransport for RedisTransport {
                 consumer.leave().await?;
             }
             hub.trimmer.trim_active(hub).await;
-            let replies = hub.names.replies(&hub.identity.replica);
-            Result::<()>::Ok(hub.servers.query(&replies, command!("DEL", &replies)).await?)
+            let replies = &hub.reply_address;
+            Result::<()>::Ok(hub.servers.query(replies, command!("DEL", replies)).await?)
         };
         // Leases and expiry clean up after a stop that Redis missed, so that is no failure.
         match timeout(CLOSING, farewell).await {
@@ -198,11 +237,22 @@ impl MicroserviceTransport for RedisTransport {
 
     async fn hand_over(&self, pattern: &Pattern, event: Envelope) -> Result<()> {
         let service = self.hub()?.identity.service.clone();
-        self.add_event(Family::HandOver(service, pattern.clone()), event).await
+        self.add_event(Family::HandOver(service, pattern.clone()), event, None).await.map(drop)
     }
 
     fn operations(&self) -> Option<&dyn Operations> {
         Some(self)
+    }
+
+    fn broker_ids(&self) -> Option<&dyn BrokerIds> {
+        self.config.dialect.as_ref().map(|_| self as _)
+    }
+}
+
+#[async_trait]
+impl BrokerIds for RedisTransport {
+    async fn emit_unnamed(&self, event: Envelope) -> Result<MessageId> {
+        self.publish(event, false).await.map(MessageId::from)
     }
 }
 

@@ -54,11 +54,12 @@ macro_rules! envelope_methods {
 #[must_use = "an event is sent only when it is awaited"]
 pub struct Emit {
     draft: Result<Draft>,
+    has_chosen_id: bool,
 }
 
 impl Emit {
     pub(super) fn new(draft: Result<Draft>) -> Self {
-        Self { draft }
+        Self { draft, has_chosen_id: false }
     }
 
     envelope_methods!();
@@ -75,7 +76,7 @@ impl Emit {
 
     /// Uses this id and not a fresh one, as when passing an event on or sending it again.
     pub fn id(self, id: MessageId) -> Self {
-        self.edit(|envelope| envelope.id = id)
+        Self { has_chosen_id: true, ..self.edit(|envelope| envelope.id = id) }
     }
 
     /// Sends a null payload, which deletes the key from a compacted Kafka topic.
@@ -101,10 +102,12 @@ impl Emit {
 
     pub(super) fn start(self, arrival: Option<Arrival>) -> Emitting {
         match self.draft {
-            Ok(Draft { outlet, envelope }) => Emitting {
-                id: envelope.id.clone(),
-                confirmation: outlet.run(Outbound::new(OutboundKind::Event, envelope, arrival)),
-            },
+            Ok(Draft { outlet, envelope }) => {
+                let id = envelope.id.clone();
+                let mut event = Outbound::new(OutboundKind::Event, envelope, arrival);
+                event.has_chosen_id = self.has_chosen_id;
+                Emitting { id, confirmation: outlet.run(event) }
+            }
             Err(error) => Emitting {
                 id: uuid::Uuid::nil().into(),
                 confirmation: Box::pin(future::err(error)),
@@ -141,7 +144,10 @@ impl Future for Emitting {
     type Output = Result<MessageId>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.confirmation.as_mut().poll(cx).map_ok(|_| self.id.clone())
+        // A confirmation is empty, unless the broker has given the event an id of its own.
+        let confirmation = ready!(self.confirmation.as_mut().poll(cx))?;
+        let given = str::from_utf8(&confirmation).ok().filter(|id| !id.is_empty());
+        Poll::Ready(Ok(given.map_or_else(|| self.id.clone(), MessageId::from)))
     }
 }
 

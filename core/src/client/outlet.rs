@@ -11,7 +11,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::future::BoxFuture;
+use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::{
     sync::oneshot,
@@ -31,6 +31,7 @@ pub struct Outbound {
     kind: OutboundKind,
     envelope: Envelope,
     arrival: Option<Arrival>,
+    pub(super) has_chosen_id: bool,
 }
 
 /// What will happen to an [`Outbound`] message.
@@ -47,7 +48,7 @@ pub enum OutboundKind {
 
 impl Outbound {
     pub(super) fn new(kind: OutboundKind, envelope: Envelope, arrival: Option<Arrival>) -> Self {
-        Self { kind, envelope, arrival }
+        Self { kind, envelope, arrival, has_chosen_id: false }
     }
 
     /// What will happen to the message.
@@ -132,9 +133,11 @@ impl Outlet {
         let bottom = Arc::clone(&port);
         let mut bare = Stack::from_fn(move |message: Outbound| {
             let port = Arc::clone(&bottom);
-            let Outbound { kind, envelope, arrival } = message;
+            let Outbound { kind, envelope, arrival, has_chosen_id } = message;
             match kind {
-                OutboundKind::Event => Box::pin(async move { port.emit(envelope, arrival).await }),
+                OutboundKind::Event => {
+                    Box::pin(async move { port.emit(envelope, arrival, has_chosen_id).await })
+                }
                 OutboundKind::Request => Box::pin(async move { port.call(envelope).await }),
                 OutboundKind::Staged => Box::pin(async move { port.stage(envelope, arrival) }),
             }
@@ -218,9 +221,12 @@ impl Port {
         Ok(Bytes::new())
     }
 
-    async fn emit(&self, event: Envelope, arrival: Option<Arrival>) -> Reply {
+    async fn emit(&self, event: Envelope, arrival: Option<Arrival>, has_chosen_id: bool) -> Reply {
         self.admit(&event)?;
-        let mut write = self.transport.emit(event);
+        let mut write = match self.transport.broker_ids().filter(|_| !has_chosen_id) {
+            None => self.transport.emit(event).map_ok(|()| Bytes::new()).left_future(),
+            Some(ids) => ids.emit_unnamed(event).map_ok(|id| id.to_string().into()).right_future(),
+        };
         let first_poll = futures::poll!(&mut write);
         Arrival::announce(arrival, None);
         let written = match first_poll {
@@ -230,7 +236,7 @@ impl Port {
         let counter = if written.is_ok() { Counter::Emitted } else { Counter::EmitFailures };
         self.identity.counters.add(counter, 1);
         self.report(written.as_ref().err());
-        written.map(|()| Bytes::new())
+        written
     }
 
     async fn call(&self, mut request: Envelope) -> Reply {

@@ -135,7 +135,14 @@ pub struct Room {
 }
 
 impl Room {
-    fn less(self, used: Self) -> Option<Self> {
+    /// The room that both have.
+    #[must_use]
+    pub fn min(self, other: Self) -> Self {
+        Self { messages: self.messages.min(other.messages), bytes: self.bytes.min(other.bytes) }
+    }
+
+    /// What is left once `used` is taken, if anything.
+    pub fn less(self, used: Self) -> Option<Self> {
         let messages = self.messages.checked_sub(used.messages).filter(|&left| left > 0)?;
         let bytes = self.bytes.checked_sub(used.bytes).filter(|&left| left > 0)?;
         Some(Self { messages, bytes })

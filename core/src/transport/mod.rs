@@ -9,6 +9,7 @@ mod feed;
 mod header_format;
 mod lease;
 mod operations;
+pub mod peers;
 mod schemes;
 mod vitals;
 
@@ -27,7 +28,9 @@ pub use operations::{Backlog, Operations, ServiceStatus, StoredDeadLetter};
 pub use schemes::{from_registered_scheme, register_scheme, registered_schemes};
 pub use vitals::{TransportHealth, Vital, Vitals, persist};
 
-use crate::{Counters, Envelope, Error, ErrorKind, Pattern, Result, Settings, Subject, check_name};
+use crate::{
+    Counters, Envelope, Error, ErrorKind, MessageId, Pattern, Result, Settings, Subject, check_name,
+};
 
 /// The answer to a request: its payload, or the responder's error.
 pub type Reply = Result<Bytes>;
@@ -91,6 +94,18 @@ pub trait MicroserviceTransport: Send + Sync + 'static {
     fn operations(&self) -> Option<&dyn Operations> {
         None
     }
+
+    /// Set by a format whose receivers know an event by an id that the broker makes.
+    fn broker_ids(&self) -> Option<&dyn BrokerIds> {
+        None
+    }
+}
+
+/// Lets an emit return the id that its receivers will see, where that is not the sender's.
+#[async_trait]
+pub trait BrokerIds: Send + Sync {
+    /// [`emit`](MicroserviceTransport::emit) for an event whose id nobody chose.
+    async fn emit_unnamed(&self, event: Envelope) -> Result<MessageId>;
 }
 
 /// A transport chosen at run time.

@@ -24,6 +24,14 @@ pub trait Operations: Send + Sync {
         service: &str,
     ) -> Result<BoxStream<'static, Result<StoredDeadLetter>>>;
 
+    /// Sends a dead letter's event again in the transport's own way, and says whether it has.
+    /// If not, `event` is emitted. Its target is the service, and the letter is at `position`.
+    ///
+    /// `UNSUPPORTED` says that the letter can never be replayed, and it is kept.
+    async fn replay(&self, _event: &Envelope, _position: &str) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Deletes dead letters by their [`position`](StoredDeadLetter::position). One that was written
     /// again since it was listed stays.
     async fn delete_dead_letters(&self, service: &str, positions: &[String]) -> Result<()>;

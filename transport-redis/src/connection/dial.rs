@@ -7,7 +7,8 @@ use postroad_core::{Error, ErrorKind, Result};
 use redis::{
     AsyncConnectionConfig, Client, ClientTlsConfig, Cmd, ConnectionAddr, FromRedisValue,
     IntoConnectionInfo, Pipeline, RedisConnectionInfo, RedisResult, TlsCertificates, Value,
-    aio::MultiplexedConnection, io::tcp::TcpSettings,
+    aio::{MultiplexedConnection, PubSub},
+    io::tcp::TcpSettings,
 };
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -96,8 +97,7 @@ impl Dialer {
         login: &Login,
         database: u16,
     ) -> Result<Connection, Fault> {
-        let broken = self.open.lock().as_ref().map(CancellationToken::child_token);
-        let broken = broken.ok_or_else(|| Fault::NotSent("the transport has closed".into()))?;
+        let broken = self.token()?;
         let connect = async {
             // Time limits are ours, since they differ by command.
             let no_limits = AsyncConnectionConfig::new()
@@ -109,18 +109,27 @@ impl Dialer {
             command!("PING").exec_async(&mut socket).await?;
             RedisResult::Ok(socket)
         };
-        let cause = match timeout(CONNECT_TIMEOUT, connect).await {
-            Ok(Ok(socket)) => return Ok(Connection { socket, broken }),
-            Ok(Err(cause)) if cause.code() == Some("NOAUTH") => {
-                "it needs a password, as in redis://:PASSWORD@host".into()
-            }
-            Ok(Err(cause)) if cause.kind() == redis::ErrorKind::AuthenticationFailed => {
-                "authentication failed: the user name or password is wrong".into()
-            }
-            Ok(Err(cause)) => cause.to_string(),
-            Err(_) => format!("no answer within {CONNECT_TIMEOUT:?}"),
+        Ok(Connection { socket: connected(address, connect).await?, broken })
+    }
+
+    /// A connection whose subscription is confirmed, and the token that says to give it up.
+    pub async fn subscribe(
+        &self,
+        address: &Address,
+        channel: &str,
+    ) -> Result<(PubSub, CancellationToken), Fault> {
+        let broken = self.token()?;
+        let connect = async {
+            let client = self.client(address, &self.login, self.database)?;
+            let mut subscription = client.get_async_pubsub().await?;
+            subscription.subscribe(channel).await.map(|()| subscription)
         };
-        Err(Fault::NotSent(format!("cannot connect to Redis at {address}: {cause}")))
+        Ok((connected(address, connect).await?, broken))
+    }
+
+    fn token(&self) -> Result<CancellationToken, Fault> {
+        let token = self.open.lock().as_ref().map(CancellationToken::child_token);
+        token.ok_or_else(|| Fault::NotSent("the transport has closed".into()))
     }
 
     fn client(&self, address: &Address, login: &Login, database: u16) -> RedisResult<Client> {
@@ -145,6 +154,24 @@ impl Dialer {
             None => Client::open(info),
         }
     }
+}
+
+async fn connected<T>(
+    address: &Address,
+    connect: impl Future<Output = RedisResult<T>>,
+) -> Result<T, Fault> {
+    let cause = match timeout(CONNECT_TIMEOUT, connect).await {
+        Ok(Ok(socket)) => return Ok(socket),
+        Ok(Err(cause)) if cause.code() == Some("NOAUTH") => {
+            "it needs a password, as in redis://:PASSWORD@host".into()
+        }
+        Ok(Err(cause)) if cause.kind() == redis::ErrorKind::AuthenticationFailed => {
+            "authentication failed: the user name or password is wrong".into()
+        }
+        Ok(Err(cause)) => cause.to_string(),
+        Err(_) => format!("no answer within {CONNECT_TIMEOUT:?}"),
+    };
+    Err(Fault::NotSent(format!("cannot connect to Redis at {address}: {cause}")))
 }
 
 fn read_certificates(tls: &Tls) -> Result<TlsCertificates> {

@@ -8,7 +8,8 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use postroad_core::Result;
-use redis::{Cmd, FromRedisValue, Pipeline, Value};
+use redis::{Cmd, FromRedisValue, Pipeline, Value, aio::PubSub};
+use tokio_util::sync::CancellationToken;
 
 pub(crate) use dial::Connection;
 pub(crate) use fault::{Fault, parse};
@@ -75,6 +76,12 @@ impl Servers {
     pub async fn dial(&self, slot: Slot) -> Result<Connection, Fault> {
         let address = self.topology.address(slot, &self.dialer).await?;
         self.dialer.primary(&address).await.inspect_err(|_| self.topology.doubt())
+    }
+
+    /// A new connection that is subscribed to `channel`, and the token that says to give it up.
+    pub async fn subscribe(&self, channel: &str) -> Result<(PubSub, CancellationToken), Fault> {
+        let address = self.topology.address(0, &self.dialer).await?;
+        self.dialer.subscribe(&address, channel).await.inspect_err(|_| self.topology.doubt())
     }
 
     async fn shared(&self, slot: Slot, purpose: Purpose) -> Result<Connection, Fault> {

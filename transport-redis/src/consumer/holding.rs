@@ -13,14 +13,15 @@ use foldhash::HashSet;
 use parking_lot::Mutex;
 use postroad_core::{
     MessageId, Result, SmolStr,
-    transport::{DeadLetter, Lane, Lease, Progress, Reply, Settle},
+    transport::{DeadLetter, Lane, Lease, Progress, Reply, Room, Settle},
 };
 use serde::{Deserialize, Serialize};
 use slab::Slab;
 
 use super::{ledger::Ledger, site::Source};
 use crate::{
-    wire::{EntryId, MAX_BATCH},
+    dialect::letters::Origin,
+    wire::{Entry, EntryId, MAX_BATCH},
     writer::{Content, Place, Write},
 };
 
@@ -35,6 +36,12 @@ pub(super) struct Record {
     pub progress: BTreeMap<u8, Progress>,
 }
 
+impl Record {
+    pub fn is_open(&self, position: usize) -> bool {
+        self.done >> position & 1 == 0
+    }
+}
+
 /// An entry that was read. It is acknowledged when all its messages are done.
 pub(super) struct Held {
     pub id: EntryId,
@@ -47,6 +54,24 @@ pub(super) struct Held {
     pub stored: Option<u64>,
     pub has_released: bool,
     pub is_queued: bool,
+    bytes: usize,
+}
+
+impl Held {
+    pub fn new(entry: &Entry, messages: usize, record: Option<Record>) -> Self {
+        let stored = record.as_ref().map(|record| record.done);
+        let record = record.unwrap_or_default();
+        Self {
+            id: entry.id,
+            open: (0..messages).filter(|&position| record.is_open(position)).count() as u8,
+            record,
+            calls: None,
+            stored,
+            has_released: false,
+            is_queued: false,
+            bytes: entry.size(),
+        }
+    }
 }
 
 /// What to tell Redis about an entry.
@@ -86,6 +111,7 @@ struct State {
     group: SmolStr,
     entries: Slab<Held>,
     ids: HashSet<EntryId>,
+    bytes: usize,
     /// Entries with news for Redis.
     queued: Vec<usize>,
 }
@@ -127,6 +153,12 @@ impl Holding {
         !self.is_being_read.load(SeqCst) && self.state.lock().entries.is_empty()
     }
 
+    /// The entries that Redis has yet to be told are settled, and their bytes.
+    pub fn load(&self) -> Room {
+        let state = self.state.lock();
+        Room { messages: state.entries.len(), bytes: state.bytes }
+    }
+
     /// Takes an entry on, unless it is held already. Gives the tag of its first message.
     pub fn hold(&self, entry: Held) -> Option<u64> {
         let mut state = self.state.lock();
@@ -134,6 +166,7 @@ impl Holding {
             return None;
         }
         let is_finished = entry.open == 0;
+        state.bytes += entry.bytes;
         let slot = state.entries.insert(entry);
         if is_finished {
             self.queue(&mut state, slot);
@@ -201,7 +234,9 @@ impl Holding {
                 self.queue(&mut state, change.slot);
             } else if change.action != Action::Note {
                 state.ids.remove(&change.id);
-                if state.entries.remove(change.slot).is_queued {
+                let entry = state.entries.remove(change.slot);
+                state.bytes -= entry.bytes;
+                if entry.is_queued {
                     state.queued.retain(|&slot| slot != change.slot);
                 }
             }
@@ -235,8 +270,9 @@ impl Settle for Holding {
         let hub = &self.ledger.hub;
         match caller.zip(self.this.upgrade()) {
             Some(((replica, id), this)) => {
+                let alone = hub.peer().map(|peer| peer.write_reply(&replica, &id, &reply));
                 let content = Content::Reply(id, reply, this, tag);
-                hub.writers.replies.push(Write::new(hub, Place::Replies(replica), content));
+                hub.writers.replies.push(Write::new(hub, Place::Replies(replica), content, alone));
             }
             None => self.done(tag),
         }
@@ -263,7 +299,9 @@ impl Settle for Holding {
         self.ledger.flush().await
     }
 
-    async fn dead_letter(&self, _: u64, letter: &DeadLetter) -> Result<()> {
-        self.ledger.bury(letter).await
+    async fn dead_letter(&self, tag: u64, letter: &DeadLetter) -> Result<()> {
+        let id = self.state.lock().entries.get(tag as usize / MAX_BATCH).map(|entry| entry.id);
+        let (id, is_foreign) = (id.unwrap_or_default(), self.source.keys.is_foreign());
+        self.ledger.bury(Origin { stream: &self.key, id, is_foreign }, letter).await
     }
 }

@@ -29,7 +29,9 @@ const DRAIN_CHECK: Duration = Duration::from_millis(10);
 
 /// How often leases are renewed. A dead replica's work moves within a lease and a tick.
 pub(super) fn tick(hub: &Hub) -> Duration {
-    hub.identity.settings.lease / 4
+    let claim_idle =
+        hub.config.dialect.as_ref().map_or(Duration::MAX, |dialect| dialect.claim_idle);
+    hub.identity.settings.lease.min(claim_idle) / 4
 }
 
 #[derive(Default)]
@@ -196,11 +198,20 @@ impl Tenancy {
     fn renewal(&self, site: &Site, is_stopping: bool) -> Cmd {
         let Source { keys, group, family, .. } = &*self.source;
         let lease = site.hub.identity.settings.lease.as_millis() as u64;
-        let expiry = if family.is_none() { REQUEST_STREAM_EXPIRY_MILLIS } else { 0 };
+        let claim_idle = site.hub.claim_idle_millis(keys);
+        let expiry =
+            if family.is_none() && !keys.is_foreign() { REQUEST_STREAM_EXPIRY_MILLIS } else { 0 };
         script::call(
             "tend",
             (keys.replicas(group), keys.owners(group), keys.meta(), self.source.stream_keys()),
-            (site.consumer(self.source.class()), group.as_str(), lease, is_stopping, expiry),
+            (
+                site.consumer(self.source.class()),
+                group.as_str(),
+                lease,
+                is_stopping,
+                expiry,
+                claim_idle,
+            ),
         )
     }
 

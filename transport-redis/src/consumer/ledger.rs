@@ -16,6 +16,7 @@ use tokio::{
 use super::holding::{Action, Change, Holding};
 use crate::{
     connection::{Slot, command},
+    dialect::letters::{self, Origin},
     hub::Hub,
     registry, script, wire,
 };
@@ -130,10 +131,17 @@ impl Ledger {
         }
     }
 
-    pub async fn bury(&self, letter: &DeadLetter) -> Result<()> {
+    pub async fn bury(&self, origin: Origin<'_>, letter: &DeadLetter) -> Result<()> {
         let _permit = self.burials.acquire().await;
         let key = self.hub.names.dead_letters(&self.hub.identity.service);
-        let call = script::call("bury", &key, wire::encode_dead_letter(letter));
+        let call = match self.hub.dialect() {
+            None => script::call("bury", &key, wire::encode_dead_letter(letter)),
+            Some(dialect) => {
+                let fields = letters::write(&self.hub, dialect, origin, letter).await?;
+                let fields = fields.iter().map(|(name, value)| (&name[..], &value[..]));
+                script::call("bury", &key, Vec::from_iter(fields))
+            }
+        };
         Ok(self.hub.servers.query(&key, call).await?)
     }
 }

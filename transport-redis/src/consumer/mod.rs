@@ -4,6 +4,7 @@
 //! There a keeper renews the leases, readers fill each [`holding`] and the [`ledger`] settles them.
 
 mod advert;
+mod foreign;
 mod holding;
 mod keeper;
 mod ledger;
@@ -58,6 +59,11 @@ impl Consumer {
         registry::record_subscriptions(hub, &self.wanted.events).await?;
         self.advert.renew(hub).await?;
         for source in Source::of_requests(hub, &self.wanted.requests, &self.feed) {
+            // Another service may have answered what a peer's stream holds.
+            if source.keys.is_foreign() {
+                let call = script::call("start_at_end", source.stream_keys(), &*source.group);
+                hub.servers.query::<()>(source.keys.stream(), call).await?;
+            }
             self.site_of(&source).add(source);
         }
         self.discover(&records).await?;
@@ -73,7 +79,13 @@ impl Consumer {
     async fn skip_history(&self, records: &Records) -> Result<()> {
         let (hub, service) = (&self.hub, self.hub.identity.service.as_str());
         let families = self.wanted_families(records);
-        let is_new = |family: &&Family| !records.subscribers(family).contains(&service);
+        let is_new = |family: &&Family| match family {
+            // In BunSane the inbox is all the history that there is.
+            Family::Inbox(_) if hub.names.family(family).is_foreign() => {
+                !records.services.contains_key(service)
+            }
+            _ => !records.subscribers(family).contains(&service),
+        };
         let skips = families.iter().filter(is_new).map(async |family| {
             let keys = hub.names.family(family);
             let streams = keys.all_streams(registry::shard_count(hub, family, 0).await?);
@@ -85,9 +97,8 @@ impl Consumer {
 
     fn wanted_families(&self, records: &Records) -> BTreeSet<Family> {
         let (service, patterns) = (&self.hub.identity.service, &self.wanted.events);
-        let named = patterns.iter().filter_map(|pattern| pattern.first_segment());
         let known = records.families.keys().filter(|family| family.is_read_by(service, patterns));
-        let named = named.map(|segment| Family::Segment(segment.into()));
+        let named = self.hub.names.families_for(patterns).into_iter();
         named.chain(known.cloned()).chain([Family::Inbox(service.clone())]).collect()
     }
 
@@ -96,7 +107,7 @@ impl Consumer {
         let wanted = self.wanted_families(records);
         for family in &wanted {
             if self.families.lock().insert(family.clone()) {
-                let source = Source::of_events(&self.hub, family.clone(), &self.feed);
+                let source = Source::of_events(&self.hub, family.clone(), &self.wanted, &self.feed);
                 self.site_of(&source).add(source);
             }
         }

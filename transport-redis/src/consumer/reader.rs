@@ -11,6 +11,7 @@ use redis::Value;
 use tokio::time::Instant;
 
 use super::{
+    foreign,
     holding::Holding,
     selection::{Selection, Selector},
     site::{Class, Site},
@@ -103,15 +104,15 @@ impl Reader {
         let mut least = Room { messages: usize::MAX, bytes: usize::MAX };
         let (mut eligible, mut any_waits) = (Vec::with_capacity(holdings.len()), false);
         for holding in holdings.iter().filter(|holding| holding.lease.is_held(now)) {
-            let room =
-                if self.class == Class::Requests { holding.lane.room() } else { events_room };
+            let room = match self.class {
+                Class::Requests => holding.lane.room(),
+                _ if holding.source.request_lanes.is_empty() => events_room,
+                _ => foreign::room_in_mixed(&site, holding),
+            };
             let is_in_group = self.class != Class::Shards || holding.group() == group;
             match room.filter(|_| is_in_group && !holding.lease.is_paused()) {
                 Some(room) => {
-                    least = Room {
-                        messages: least.messages.min(room.messages),
-                        bytes: least.bytes.min(room.bytes),
-                    };
+                    least = least.min(room);
                     eligible.push(holding);
                 }
                 None => {
@@ -212,7 +213,13 @@ impl Reader {
                 source.keys.progress(&source.group),
                 &*holding.key,
             ),
-            (consumer, group, self.selector.entries_for(room).min(256), room.bytes),
+            (
+                consumer,
+                group,
+                self.selector.entries_for(room).min(256),
+                room.bytes,
+                site.hub.claim_idle_millis(&source.keys),
+            ),
         );
         let (has_more, vanished, adopted): (bool, u64, Vec<Value>) =
             site.hub.servers.query(&holding.key, call).await?;

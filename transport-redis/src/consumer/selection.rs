@@ -10,6 +10,8 @@ use super::holding::Holding;
 
 /// An entry's size is known only once it is read, so this is what bounds a read's memory.
 const MOST_ENTRIES: usize = 32;
+/// A peer's entry holds one message, so reads of 32 would spend their time on round trips.
+const MOST_FOREIGN_ENTRIES: usize = 512;
 /// How many streams that had no backlog are looked at beside those that have.
 const MOST_QUIET: usize = 32;
 
@@ -56,9 +58,11 @@ impl Selector {
         let sharing = if busy.is_empty() { quiet.len() } else { streams.len() };
         let most_quiet = if busy.is_empty() { usize::MAX } else { MOST_QUIET };
         streams.extend(in_turn(&quiet, most_quiet, &mut self.cursors[1]));
+        let is_foreign = |holding: &&Arc<Holding>| holding.source.keys.is_foreign();
+        let are_all_foreign = !busy.is_empty() && busy.iter().all(is_foreign);
+        let most = if are_all_foreign { MOST_FOREIGN_ENTRIES } else { MOST_ENTRIES };
         // With 2, a stream that gives one entry is known to have no more.
-        let count =
-            (budget.min(MOST_ENTRIES * 2) / sharing.max(1)).clamp(budget.min(2), MOST_ENTRIES);
+        let count = (budget.min(most * 2) / sharing.max(1)).clamp(budget.min(2), most);
         Selection { is_complete: streams.len() == eligible.len(), streams, count }
     }
 }

@@ -10,8 +10,8 @@ use std::{
 
 use parking_lot::Mutex;
 use postroad_core::{
-    Result, SmolStr, Subject,
-    transport::{Feed, Lane},
+    Pattern, Result, SmolStr, Subject,
+    transport::{Feed, Lane, Subscriptions},
 };
 use tokio::sync::watch;
 
@@ -20,7 +20,7 @@ use crate::{
     clock::BrokerClock,
     connection::Slot,
     hub::Hub,
-    names::{Family, FamilyKeys, RESPONDERS},
+    names::{Family, FamilyKeys},
 };
 
 /// Streams that one reader takes together, which must share a group name.
@@ -39,13 +39,22 @@ pub(super) struct Source {
     pub group: SmolStr,
     /// Those that every replica reads, so not the shards.
     pub streams: Vec<(Arc<str>, Lane)>,
+    /// The replica's event patterns, where the stream is a peer's.
+    pub patterns: Vec<Pattern>,
+    /// The lanes of the requests that come among the events, as in BunSane's inbox.
+    pub request_lanes: Vec<Lane>,
 }
 
 impl Source {
-    pub fn of_events(hub: &Hub, family: Family, feed: &Feed) -> Self {
+    pub fn of_events(hub: &Hub, family: Family, wanted: &Subscriptions, feed: &Feed) -> Self {
         let keys = hub.names.family(&family);
         let streams = vec![(keys.stream().into(), feed.events().clone())];
-        Self { keys, family: Some(family), group: hub.identity.service.clone(), streams }
+        let patterns = if keys.is_foreign() { wanted.events.clone() } else { Vec::new() };
+        let is_mixed = keys.is_foreign() && matches!(family, Family::Inbox(_));
+        let lanes = wanted.requests.iter().filter_map(|subject| feed.requests(subject));
+        let request_lanes = lanes.filter(|_| is_mixed).cloned().collect();
+        let group = hub.identity.service.clone();
+        Self { keys, family: Some(family), group, streams, patterns, request_lanes }
     }
 
     pub fn of_requests(hub: &Hub, subjects: &[Subject], feed: &Feed) -> Vec<Self> {
@@ -53,14 +62,16 @@ impl Source {
         for (subject, lane) in
             subjects.iter().filter_map(|subject| Some((subject, feed.requests(subject)?)))
         {
-            let source = by_segment.entry(subject.first_segment()).or_insert_with(|| Self {
-                keys: hub.names.calls(subject),
-                family: None,
-                group: RESPONDERS.into(),
-                streams: Vec::new(),
-            });
-            for target in [None, Some(hub.identity.service.as_str())] {
-                source.streams.push((hub.names.requests(subject, target).into(), lane.clone()));
+            for stream in hub.names.served_requests(subject, &hub.identity.service) {
+                let source = by_segment.entry(subject.first_segment()).or_insert_with(|| Self {
+                    keys: hub.names.calls(subject),
+                    family: None,
+                    group: hub.names.responders(&hub.identity.service).into(),
+                    streams: Vec::new(),
+                    patterns: Vec::new(),
+                    request_lanes: Vec::new(),
+                });
+                source.streams.push((stream.into(), lane.clone()));
             }
         }
         by_segment.into_values().collect()
@@ -134,7 +145,7 @@ impl Site {
         match class {
             Class::Events => self.hub.identity.service.clone(),
             Class::Shards => format!("{}@{consumer}", self.hub.identity.service).into(),
-            Class::Requests => RESPONDERS.into(),
+            Class::Requests => self.hub.names.responders(&self.hub.identity.service).into(),
         }
     }
 

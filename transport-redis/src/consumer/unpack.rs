@@ -8,6 +8,7 @@ use postroad_core::{
 };
 
 use super::{
+    foreign,
     holding::{Held, Holding, Record},
     site::Site,
 };
@@ -17,7 +18,7 @@ use crate::{
 };
 
 /// Small enough to stay in the cache while the engine works through it.
-const DELIVERIES_AT_ONCE: usize = 128;
+pub(super) const DELIVERIES_AT_ONCE: usize = 128;
 
 /// An entry, and what is known of its earlier deliveries.
 pub(super) struct Arrival {
@@ -38,27 +39,24 @@ pub(super) fn unpack(
     holding: &Arc<Holding>,
     arrivals: impl Iterator<Item = Arrival>,
 ) -> usize {
+    if let Some(peer) = site.hub.peer().filter(|_| holding.source.keys.is_foreign()) {
+        return foreign::unpack(site, peer, holding, arrivals);
+    }
     let (mut deliveries, mut total) = (Vec::new(), 0);
     for Arrival { entry, takeovers, record } in arrivals {
         let (messages, reply_to, defect) = match decode(site, holding, &entry) {
             Ok((messages, reply_to)) => (messages, reply_to, None),
-            Err(flaw) => (vec![wire::undecodable(&entry, &holding.key)], None, Some(flaw)),
+            Err(flaw) => {
+                (vec![wire::undecodable(&entry, entry.message_id(&holding.key))], None, Some(flaw))
+            }
         };
         total += messages.len();
-        let stored = record.as_ref().map(|record| record.done);
-        let record = record.unwrap_or_default();
-        let (done, mut progress) = (record.done, record.progress.clone());
-        let is_open = |position: usize| done >> position & 1 == 0;
+        let mut held = Held::new(&entry, messages.len(), record);
+        let mut progress = held.record.progress.clone();
+        let settled = Record { done: held.record.done, ..Record::default() };
+        let is_open = |position| settled.is_open(position);
         let ids = || messages.iter().map(|request| request.id.clone()).collect();
-        let held = Held {
-            id: entry.id,
-            record,
-            open: (0..messages.len()).filter(|&position| is_open(position)).count() as u8,
-            calls: reply_to.map(|replica| Box::new((replica, ids()))),
-            stored,
-            has_released: false,
-            is_queued: false,
-        };
+        held.calls = reply_to.map(|replica| Box::new((replica, ids())));
         let Some(first_tag) = holding.hold(held) else { continue };
         deliveries.reserve(messages.len());
         for (position, message) in messages.into_iter().enumerate().filter(|(at, _)| is_open(*at)) {
@@ -109,7 +107,7 @@ fn decode(
                 ));
             }
         }
-        Family::HandOver(..) => {}
+        Family::HandOver(..) | Family::Fleet => {}
     }
     Ok((events, None))
 }

@@ -1,5 +1,6 @@
 //! The operations for people.
 
+mod peers;
 mod status;
 mod tail;
 
@@ -11,19 +12,21 @@ use futures::{
     stream::{self, BoxStream},
 };
 use postroad_core::{
-    Envelope, Pattern, Result,
+    Envelope, Pattern, Result, SmolStr,
     transport::{Operations, ServiceStatus, StoredDeadLetter},
 };
 
 use crate::{
     RedisTransport,
-    connection::command,
+    connection::{Slot, command},
+    dialect::letters,
     hub::Hub,
     names::Family,
     registry::{self, Records, Registry, subscription_field},
     script,
     wire::{self, EntryId},
 };
+use peers::Replay;
 
 /// Entries read at a time. One may hold a megabyte.
 const PAGE: usize = 16;
@@ -44,23 +47,37 @@ impl Operations for RedisTransport {
     ) -> Result<BoxStream<'static, Result<StoredDeadLetter>>> {
         let hub = Arc::clone(self.hub()?);
         let key = hub.names.dead_letters(service);
-        let last = last_id(&hub, &key).await?;
+        let (last, service) = (last_id(&hub, &key).await?, SmolStr::new(service));
         let pages = stream::try_unfold(EntryId::default(), move |first| {
-            let (hub, key) = (Arc::clone(&hub), key.clone());
+            let (hub, key, service) = (Arc::clone(&hub), key.clone(), service.clone());
             async move {
                 let page = command!("XRANGE", &key, first, last, "COUNT", PAGE);
                 let entries = wire::entries(hub.servers.query(&key, page).await?);
                 let Some(next) = entries.last().map(|entry| entry.id.next()) else {
                     return Result::<_>::Ok(None);
                 };
-                let letters = entries.into_iter().map(move |entry| {
-                    let letter = wire::decode_dead_letter(&entry, &key);
-                    Ok(StoredDeadLetter { letter, position: entry.id.to_string() })
+                let letters = entries.into_iter().filter_map(move |entry| {
+                    let letter = match hub.dialect() {
+                        None => wire::decode_dead_letter(&entry, &key),
+                        Some(dialect) => letters::read(dialect, &entry, &service)?,
+                    };
+                    Some(Ok(StoredDeadLetter { letter, position: entry.id.to_string() }))
                 });
                 Ok(Some((stream::iter(letters), next)))
             }
         });
         Ok(pages.try_flatten().boxed())
+    }
+
+    async fn replay(&self, event: &Envelope, position: &str) -> Result<bool> {
+        let hub = self.hub()?;
+        match peers::replay(hub, event, position).await? {
+            Replay::Emit => Ok(false),
+            Replay::Inbox => {
+                self.add_event(hub.names.family_of(event), event.clone(), None).await.map(|_| true)
+            }
+            Replay::Done => Ok(true),
+        }
     }
 
     async fn delete_dead_letters(&self, service: &str, positions: &[String]) -> Result<()> {
@@ -84,6 +101,12 @@ impl Operations for RedisTransport {
                 released.extend(forget(hub, family, service).await?.then_some(family));
             }
         }
+        // A TypeScript service has no patterns on record.
+        for (_, family) in peers::services(hub).await?.iter().filter(|(own, _)| own == service) {
+            if pattern.is_none() {
+                forget(hub, family, service).await?;
+            }
+        }
         // Last, so that a removal that is cut short can be run again.
         let whole = pattern.is_none().then_some(None);
         let fields =
@@ -103,21 +126,28 @@ impl Operations for RedisTransport {
         let hub = self.hub()?;
         hub.trimmer.forget_all();
         for slot in hub.servers.one_slot_each().await? {
-            let mut cursor = 0_u64;
-            loop {
-                let scan = command!("SCAN", cursor, "MATCH", hub.names.glob(), "COUNT", 1000);
-                let ((next, keys),): ((u64, Vec<Vec<u8>>),) =
-                    hub.servers.query_all(slot, [scan]).await?;
+            let mut cursor = Some(0);
+            while let Some(at) = cursor {
+                let keys;
+                (cursor, keys) = scan(hub, slot, at, hub.names.glob()).await?;
                 let deletions: Vec<_> = keys.iter().map(|key| command!("UNLINK", key)).collect();
                 hub.servers.query_all::<()>(slot, deletions).await?;
-                cursor = next;
-                if cursor == 0 {
-                    break;
-                }
             }
         }
         Ok(())
     }
+}
+
+/// One page of the keys that match, and where the next begins.
+async fn scan(
+    hub: &Hub,
+    slot: Slot,
+    cursor: u64,
+    matching: impl redis::ToRedisArgs,
+) -> Result<(Option<u64>, Vec<Vec<u8>>)> {
+    let scan = command!("SCAN", cursor, "COUNT", 1000, "MATCH", matching);
+    let ((next, keys),): ((u64, _),) = hub.servers.query_all(slot, [scan]).await?;
+    Ok(((next != 0).then_some(next), keys))
 }
 
 /// Removes the service's groups from a family, or the whole family if it is the service's own.
@@ -125,11 +155,15 @@ impl Operations for RedisTransport {
 async fn forget(hub: &Hub, family: &Family, service: &str) -> Result<bool> {
     let keys = hub.names.family(family);
     let streams = keys.all_streams(registry::shard_count(hub, family, 0).await?);
+    // With a TypeScript replica in it, the group is not ours to remove.
+    if keys.is_foreign() && !peers::replicas(hub, service, family).await?.is_empty() {
+        return Ok(true);
+    }
     let records = (keys.replicas(service), keys.owners(service), keys.progress(service));
     hub.servers
         .query::<()>(keys.stream(), script::call("forget", (records, &streams), service))
         .await?;
-    if matches!(family, Family::Segment(_)) {
+    if matches!(family, Family::Segment(_)) || keys.is_foreign() {
         return Ok(true);
     }
     hub.servers

@@ -8,6 +8,7 @@ use postroad_core::{
     transport::{Backlog, ServiceStatus},
 };
 
+use super::peers;
 use crate::{
     connection::command,
     hub::Hub,
@@ -24,20 +25,31 @@ pub(super) async fn of_services(hub: &Hub, only: Option<&str>) -> Result<Vec<Ser
             records.services.entry(service.clone()).or_default();
         }
     }
+    let (peers, letters) = (peers::services(hub).await?, peers::shared_letters(hub).await?);
+    for (service, _) in &peers {
+        records.services.entry(service.clone()).or_default();
+    }
     let mut statuses = Vec::new();
     for (service, patterns) in &records.services {
         if only.is_none_or(|only| only == service) {
-            statuses.push(of_service(hub, &records, service, patterns).await?);
+            let foreign = peers.iter().find(|(own, _)| own == service).map(|(_, family)| family);
+            let mut status = of_service(hub, &records, service, patterns, foreign).await?;
+            if let Some(letters) = &letters {
+                status.dead_letters = letters.get(service.as_str()).copied().unwrap_or(0);
+            }
+            statuses.push(status);
         }
     }
     Ok(statuses)
 }
 
+/// `foreign` is the peers' stream in which the service has a group or its inbox.
 async fn of_service(
     hub: &Hub,
     records: &Records,
     service: &str,
     patterns: &[Pattern],
+    foreign: Option<&Family>,
 ) -> Result<ServiceStatus> {
     let running = Routes::read(hub, service, &[]).await?;
     let (mut live_patterns, mut requests) = (BTreeSet::new(), BTreeSet::new());
@@ -47,14 +59,20 @@ async fn of_service(
     }
     let live_patterns = Vec::from_iter(live_patterns);
     let mut backlogs = Vec::new();
-    for family in records.families.keys().filter(|family| family.is_read_by(service, patterns)) {
-        let is_read = !running.is_empty() && family.is_read_by(service, &live_patterns);
+    let mut peers = Vec::new();
+    if let Some(family) = foreign {
+        peers = peers::replicas(hub, service, family).await?;
+    }
+    let own = records.families.keys().filter(|family| family.is_read_by(service, patterns));
+    for family in BTreeSet::from_iter(own.chain(foreign)) {
+        let is_read = !running.is_empty() && family.is_read_by(service, &live_patterns)
+            || !peers.is_empty() && Some(family) == foreign;
         backlogs.push(backlog(hub, family, service, is_read));
     }
     let dead_letters = hub.names.dead_letters(service);
     Ok(ServiceStatus {
         service: service.into(),
-        replicas: running.into_keys().collect(),
+        replicas: running.into_keys().chain(peers).collect(),
         patterns: patterns.to_vec(),
         live_patterns,
         requests: requests.into_iter().collect(),
@@ -71,6 +89,7 @@ async fn backlog(hub: &Hub, family: &Family, service: &str, is_read: bool) -> Re
     let source = match family {
         Family::Segment(segment) => segment.to_string(),
         Family::Inbox(_) => "(inbox)".into(),
+        Family::Fleet => "(fleet)".into(),
         Family::HandOver(_, pattern) => format!("(hand-over {pattern})"),
     };
     Ok(Backlog { source, unread, in_hand, age: age.map(Duration::from_millis), is_read })

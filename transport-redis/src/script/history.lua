@@ -30,7 +30,7 @@ local function oldest_needed(stream, subscribers)
   return oldest
 end
 
--- KEYS: a request stream. ARGV: its group.
+-- KEYS: a request stream. ARGV: its group, if it has only one.
 function ops.trim_settled()
   return call('XTRIM', KEYS[1], 'MINID', oldest_needed(KEYS[1], { ARGV[2] }))
 end

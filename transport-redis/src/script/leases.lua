@@ -20,9 +20,30 @@ local function is_abandoned(consumer, me, live)
   return not live[replica or ''], true
 end
 
--- KEYS: replicas, owners, meta, streams... ARGV: consumer, group, lease, is stopping, stream expiry.
+-- In a dialect's stream, a TypeScript replica. It has no lease: its entries move one by one, when idle.
+local function is_peer(consumer)
+  return consumer.name ~= RELEASED and not replica_of(consumer.name)
+end
+
+-- Peers take what has been idle for long, so a live replica's entries must never seem so.
+local function refresh(stream, group, me, idle)
+  local after = '-'
+  repeat
+    local ids = {}
+    for i, pending in ipairs(call('XPENDING', stream, group, 'IDLE', idle, after, '+', 1000, me)) do
+      ids[i], after = pending[1], '(' .. pending[1]
+    end
+    local count = #ids
+    ids[count + 1] = 'JUSTID'
+    if count > 0 then call('XCLAIM', stream, group, me, 0, unpack(ids)) end
+  until count < 1000
+end
+
+-- KEYS: replicas, owners, meta, streams...
+-- ARGV: consumer, group, lease, is stopping, stream expiry, claim idle (0 where there are no peers).
 function ops.tend()
   local me, group, lease, expiry = ARGV[2], ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[6])
+  local claim_idle = tonumber(ARGV[7])
   write_despite_maxmemory(KEYS[1])
   local now = now_millis()
   local ends = (now + lease) * (ARGV[5] == '1' and -1 or 1)
@@ -37,7 +58,12 @@ function ops.tend()
       created[#created + 1] = i - 4
     end
     for _, consumer in ipairs(consumers or {}) do
-      if is_abandoned(consumer, me, live) then
+      if claim_idle > 0 and is_peer(consumer) then
+        has_orphans = has_orphans or consumer.pending > 0
+          and #call('XPENDING', stream, group, 'IDLE', ARGV[7], '-', '+', 1, consumer.name) > 0
+      elseif claim_idle > 0 and consumer.name == me then
+        refresh(stream, group, me, whole(claim_idle / 4))
+      elseif is_abandoned(consumer, me, live) then
         -- Deleting a consumer discards its pending entries, so only an empty one goes.
         if consumer.pending == 0 then call('XGROUP', 'DELCONSUMER', stream, group, consumer.name) end
         has_orphans = has_orphans or consumer.pending > 0
@@ -61,7 +87,7 @@ function ops.tend()
 end
 
 -- Takes abandoned entries. An entry's delivery count is one more than its holders that died.
--- KEYS: replicas, progress, stream. ARGV: consumer, group, most entries, most bytes.
+-- KEYS: replicas, progress, stream. ARGV: consumer, group, most entries, most bytes, claim idle.
 function ops.adopt()
   local stream, me, group = KEYS[3], ARGV[2], ARGV[3]
   local most, bytes_left = tonumber(ARGV[4]), tonumber(ARGV[5])
@@ -74,7 +100,8 @@ function ops.adopt()
   for _, consumer in ipairs(consumers) do
     local abandoned, died = is_abandoned(consumer, me, live)
     if abandoned and consumer.pending > 0 then
-      for _, pending in ipairs(call('XPENDING', stream, group, '-', '+', most + 1, consumer.name)) do
+      local idle = is_peer(consumer) and ARGV[6] or 0
+      for _, pending in ipairs(call('XPENDING', stream, group, 'IDLE', idle, '-', '+', most + 1, consumer.name)) do
         if #adopted + vanished >= most or bytes_left <= 0 then return { 1, vanished, adopted } end
         local id, count = pending[1], math.max(pending[4], 1) + (died and 1 or 0)
         local entry = call('XCLAIM', stream, group, me, 0, id, 'RETRYCOUNT', count)[1]

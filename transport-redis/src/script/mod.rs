@@ -13,6 +13,7 @@ const SOURCE: &str = concat!(
     include_str!("history.lua"),
     include_str!("registry.lua"),
     include_str!("backlog.lua"),
+    include_str!("peers.lua"),
     "return ops[ARGV[1]]()",
 );
 

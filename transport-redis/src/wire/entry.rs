@@ -29,6 +29,12 @@ impl fmt::Display for EntryId {
     }
 }
 
+impl From<EntryId> for MessageId {
+    fn from(id: EntryId) -> Self {
+        smol_str::format_smolstr!("{id}").as_str().into()
+    }
+}
+
 impl redis::ToRedisArgs for EntryId {
     fn write_redis_args<W: ?Sized + redis::RedisWrite>(&self, out: &mut W) {
         out.write_arg_fmt(self);

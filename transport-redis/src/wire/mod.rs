@@ -60,7 +60,7 @@ fn decode_plain(entry: &Entry, stream: &str) -> Result<Envelope, String> {
 }
 
 /// Stands in for an entry that does not decode, with its bytes as the payload.
-pub(crate) fn undecodable(entry: &Entry, stream: &str) -> Envelope {
+pub(crate) fn undecodable(entry: &Entry, id: MessageId) -> Envelope {
     let bytes = match &entry.fields[..] {
         [(_, only)] => only.clone(),
         fields => {
@@ -68,7 +68,7 @@ pub(crate) fn undecodable(entry: &Entry, stream: &str) -> Envelope {
             lines.collect::<Vec<_>>().concat().into()
         }
     };
-    Envelope::undecodable(entry.message_id(stream), bytes)
+    Envelope::undecodable(id, bytes)
 }
 
 /// The fields of a dead letter's entry.
@@ -91,7 +91,7 @@ pub(crate) fn decode_dead_letter(entry: &Entry, stream: &str) -> DeadLetter {
     let batch = entry.field(BATCH).cloned().unwrap_or_else(Bytes::new);
     let event = batch::decode_messages(batch, None).ok().and_then(|mut events| events.pop());
     DeadLetter {
-        envelope: event.unwrap_or_else(|| undecodable(entry, stream)),
+        envelope: event.unwrap_or_else(|| undecodable(entry, entry.message_id(stream))),
         handler: entry.text("handler").filter(|name| !name.is_empty()).map(SmolStr::new),
         error: entry.text("error").unwrap_or_default().into(),
         attempts: entry.number("attempts").unwrap_or(0),

@@ -5,15 +5,18 @@ use std::{sync::Arc, time::Duration};
 use foldhash::{HashMap, HashSet};
 use futures::future::join_all;
 use postroad_core::{Error, ErrorKind, Result};
-use redis::{Pipeline, Value};
+use redis::{Cmd, Pipeline, Value};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{Content, Place, Queue, Write, Writers};
 use crate::{
     connection::{Fault, PATIENCE, Purpose, Slot, command, parse},
+    dialect::System,
     hub::Hub,
     names::{Family, shard_of},
-    registry, script,
+    registry,
+    replies::REPLY_EXPIRY_MILLIS,
+    script,
     wire::{self, Batch, EntryId},
 };
 
@@ -21,8 +24,6 @@ const MOST_ENTRY_BYTES: usize = 64 * 1024;
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// How long a subject that answered before may be missing, since Redis may just have lost its data.
 const MISSING_SUBJECT_GRACE: Duration = Duration::from_secs(2);
-/// How long replies wait for a caller that is cut off, or gone.
-const REPLY_EXPIRY_MILLIS: u64 = 10 * 60 * 1000;
 
 struct Writer {
     hub: Arc<Hub>,
@@ -188,7 +189,14 @@ impl Writer {
             let key = key_of(&self.hub, place, shard);
             let parcel = parcels.entry(self.hub.servers.slot(&key)).or_default();
             let mut positions = positions.into_iter().peekable();
-            while positions.peek().is_some() {
+            while let Some(&first) = positions.peek() {
+                if let Some(alone) = &self.round[first].alone {
+                    let (bytes, command) = (self.round[first].size(), parcel.pipeline.len());
+                    let writes = Vec::from_iter(positions.next());
+                    parcel.entries.push(Packed { stream, writes, bytes, command });
+                    parcel.pipeline.add_command(Cmd::clone(alone));
+                    continue;
+                }
                 self.batch.clear();
                 let mut writes = Vec::with_capacity(positions.len().min(self.hub.config.batch));
                 while let Some(position) = positions.next_if(|&next| {
@@ -203,7 +211,7 @@ impl Writer {
                 parcel.entries.push(Packed { stream, writes, bytes, command });
                 parcel.pipeline.add_command(add_entry(&self.hub, place, &key, &self.batch));
             }
-            if matches!(place, Place::Replies(_)) {
+            if matches!(place, Place::Replies(_)) && !self.hub.publishes_replies() {
                 parcel.pipeline.add_command(command!("PEXPIRE", &key, REPLY_EXPIRY_MILLIS));
             }
         }
@@ -244,6 +252,11 @@ impl Writer {
                     self.confirm(entry, place, EntryId::parse(&id).unwrap_or_default());
                     continue;
                 }
+                // A reply that was published.
+                Ok(Value::Int(_)) => {
+                    self.confirm(entry, place, EntryId::default());
+                    continue;
+                }
                 Ok(_) if is_request => {
                     self.no_responder(entry, &place);
                     continue;
@@ -279,20 +292,26 @@ impl Writer {
         is_memory_full
     }
 
-    fn end(&mut self, entry: &Packed, outcome: &Result<()>) {
+    fn end(&mut self, entry: &Packed, outcome: &Result<EntryId>) {
         for &position in &entry.writes {
             self.round[position].end(&self.hub, outcome.clone());
         }
     }
 
     fn confirm(&mut self, entry: &Packed, place: Place, id: EntryId) {
-        self.end(entry, &Ok(()));
+        self.end(entry, &Ok(id));
         match place {
             Place::Events(family) => {
                 let (events, bytes) = (entry.writes.len() as u64, entry.bytes as u64);
                 self.hub.trimmer.wrote(&family, id, events, bytes, &self.hub.config.history);
             }
-            Place::Requests(..) => drop(self.served.insert(place)),
+            Place::Requests(ref subject, _) => {
+                // Asena's responders leave trimming to their callers.
+                if self.hub.system() == Some(System::Asena) {
+                    self.hub.trimmer.answered(&self.hub.names.requests(subject, None).into());
+                }
+                self.served.insert(place);
+            }
             Place::Replies(_) => {}
         }
     }
@@ -301,7 +320,7 @@ impl Writer {
     fn detach_requests(&mut self, entry: &Packed) -> Vec<Write> {
         let mut requests = Vec::new();
         for &position in &entry.writes {
-            let Write { place, content, expires, has_ended } = &mut self.round[position];
+            let Write { place, content, expires, alone, has_ended } = &mut self.round[position];
             if let (Content::Request(request), false) =
                 (&*content, std::mem::replace(has_ended, true))
             {
@@ -310,6 +329,7 @@ impl Writer {
                     place: place.clone(),
                     content,
                     expires: *expires,
+                    alone: alone.take(),
                     has_ended: false,
                 });
             }

@@ -6,9 +6,14 @@ use postroad_core::{
     Envelope, MessageId, Result, SmolStr, Subject,
     transport::{Reply, Settle},
 };
+use redis::Cmd;
 use tokio::{sync::oneshot, time::Instant};
 
-use crate::{hub::Hub, names::Family, wire::Batch};
+use crate::{
+    hub::Hub,
+    names::Family,
+    wire::{Batch, EntryId},
+};
 
 /// Where a message goes, short of its shard.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -21,7 +26,7 @@ pub(crate) enum Place {
 
 pub(crate) enum Content {
     /// With the sender, until it has been told the outcome.
-    Event(Envelope, Option<oneshot::Sender<Result<()>>>),
+    Event(Envelope, Option<oneshot::Sender<Result<EntryId>>>),
     /// Its caller waits in the table of calls.
     Request(Envelope),
     /// With the request to settle afterwards.
@@ -33,13 +38,15 @@ pub(crate) struct Write {
     pub content: Content,
     /// When the publish timeout ends.
     pub expires: Instant,
+    /// In a dialect, the command that writes this message alone. Without one it joins a batch.
+    pub(super) alone: Option<Arc<Cmd>>,
     pub(super) has_ended: bool,
 }
 
 impl Write {
-    pub fn new(hub: &Hub, place: Place, content: Content) -> Self {
+    pub fn new(hub: &Hub, place: Place, content: Content, alone: Option<Cmd>) -> Self {
         let expires = Instant::now() + hub.identity.settings.publish_timeout;
-        Self { place, content, expires, has_ended: false }
+        Self { place, content, expires, alone: alone.map(Arc::new), has_ended: false }
     }
 
     pub(super) fn size(&self) -> usize {
@@ -69,13 +76,13 @@ impl Write {
     }
 
     /// Tells whoever waits for the write, the first time that it is called.
-    pub(super) fn end(&mut self, hub: &Hub, outcome: Result<()>) {
+    pub(super) fn end(&mut self, hub: &Hub, outcome: Result<EntryId>) {
         if std::mem::replace(&mut self.has_ended, true) {
             return;
         }
         match (&mut self.content, outcome) {
             (Content::Event(_, sender), outcome) => drop(sender.take().map(|to| to.send(outcome))),
-            (Content::Request(_), Ok(())) => {}
+            (Content::Request(_), Ok(_)) => {}
             (Content::Request(request), Err(error)) => hub.calls.complete(&request.id, Err(error)),
             // The call has run, so it is done even if its reply is lost.
             (Content::Reply(id, _, request, tag), outcome) => {

@@ -2,6 +2,7 @@
 
 mod conformance;
 mod connecting;
+mod dialects;
 mod failover;
 mod format;
 mod memory;

@@ -1,0 +1,87 @@
+//! Sharing streams and groups with TypeScript replicas.
+
+use std::time::Duration;
+
+use postroad::{App, Client, Json, Router};
+use postroad_redis::{Dialect, History, RedisTransport};
+use postroad_testbed::eventually;
+
+use super::{Fleet, Seen};
+
+const EVENTS: &str = "asena:ms:evt";
+
+#[tokio::test]
+async fn a_peers_entry_is_taken_only_once_it_is_idle_and_its_consumer_stays() {
+    let (fleet, seen) = (Fleet::asena(), Seen::default());
+    fleet.create_group(EVENTS, "shop");
+    let [busy, idle] = ["1", "2"].map(|n| fleet.add(EVENTS, &[("p", "cart.closed"), ("d", n)]));
+    fleet.run::<()>("XREADGROUP", ("GROUP", "shop", "peer", "STREAMS", EVENTS, ">"));
+    fleet.run::<()>("XGROUP", ("CREATECONSUMER", EVENTS, "shop", "resting-peer"));
+    fleet.run::<()>("XCLAIM", (EVENTS, "shop", "peer", 0, &idle, "IDLE", 61_000));
+    let app = fleet.service("shop", &seen).await;
+    seen.of(&idle).await;
+    app.shutdown().await.unwrap();
+    let [(id, consumer, ..)] = &fleet.pending(EVENTS, "shop")[..] else { panic!("one is left") };
+    assert_eq!((id, &**consumer, seen.now().len()), (&busy, "peer", 1));
+    assert!(fleet.redis.cli(["XINFO", "CONSUMERS", EVENTS, "shop"]).contains("resting-peer"));
+}
+
+#[tokio::test]
+async fn what_we_work_on_does_not_look_idle_to_a_peer() {
+    let fleet = Fleet::of(Dialect::asena().claim_idle(Duration::from_millis(400)));
+    let routes = Router::new().event("cart.closed", std::future::pending::<()>);
+    let _app = fleet.app("shop").routes(routes).start().await.unwrap();
+    let id = fleet.add(EVENTS, &[("p", "cart.closed")]);
+    eventually("it to be read", || !fleet.pending(EVENTS, "shop").is_empty()).await;
+    let consumer = fleet.pending(EVENTS, "shop").remove(0).1;
+    fleet.run::<()>("XCLAIM", (EVENTS, "shop", consumer, 0, id, "IDLE", 3_600_000, "JUSTID"));
+    eventually("it to be fresh", || fleet.pending(EVENTS, "shop")[0].2 < 3_600_000).await;
+    assert_eq!(fleet.pending(EVENTS, "shop")[0].3, 1, "that counted as a delivery");
+}
+
+/// Emits a thousand events with a history of ten, and stops, which trims.
+async fn overfill(fleet: &Fleet, address: fn(Client) -> Client) {
+    let transport = RedisTransport::new(&fleet.redis.url()).unwrap().dialect(fleet.dialect.clone());
+    let transport = transport.history(History { events: 10, ..History::default() });
+    let app = App::builder("web").transport(transport).start().await.unwrap();
+    let client = address(app.client());
+    client.emit_all((0..1000).map(|n| client.emit("cart.closed", &n))).await.unwrap();
+    app.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn what_an_asena_service_has_yet_to_read_or_finish_is_not_trimmed() {
+    let fleet = Fleet::asena();
+    fleet.create_group(EVENTS, "mailer");
+    overfill(&fleet, |client| client).await;
+    fleet.run::<()>("XREADGROUP", ("GROUP", "mailer", "peer", "STREAMS", EVENTS, ">"));
+    let ids = Vec::from_iter(fleet.stored(EVENTS).into_iter().map(|entry| entry.id));
+    assert_eq!(ids.len(), 1000);
+    fleet.run::<()>("XACK", (EVENTS, "mailer", &ids[..500], &ids[501..]));
+    overfill(&fleet, |client| client).await;
+    assert_eq!(fleet.stored(EVENTS)[0].id, ids[500]);
+}
+
+#[tokio::test]
+async fn a_bunsane_apps_inbox_is_never_trimmed() {
+    let fleet = Fleet::bunsane();
+    overfill(&fleet, |client| client.to("mailer")).await;
+    fleet.create_group("remote:mailer", "mailer");
+    overfill(&fleet, |client| client.to("mailer")).await;
+    assert_eq!(fleet.run::<u32>("XLEN", "remote:mailer"), 2000);
+}
+
+#[tokio::test]
+async fn one_app_holds_a_dialect_and_the_native_format() {
+    let fleet = Fleet::asena();
+    let routes = |transport: &'static str| {
+        Router::new().request("who.answers", async move || Json(transport)).transport(transport)
+    };
+    let native = RedisTransport::new(&fleet.redis.url()).unwrap();
+    let app = fleet.app("shop").named_transport("native", native);
+    let app = app.routes(routes("default")).routes(routes("native")).start().await.unwrap();
+    for name in ["default", "native"] {
+        let answer = app.client().transport(name).send::<String>("who.answers", ());
+        assert_eq!(answer.await.unwrap(), name);
+    }
+}
