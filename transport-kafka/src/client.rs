@@ -4,7 +4,7 @@ use std::{
     collections::VecDeque,
     fmt::Display,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
@@ -136,6 +136,23 @@ pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
 
 pub(crate) fn unavailable(what: impl Display, cause: impl Display) -> Error {
     Error::new(ErrorKind::Unavailable, format_args!("could not {what}: {cause}"))
+}
+
+/// Asks until there is an answer or [`LOOKUP_TIMEOUT`] is over, giving `ask` the time that is left.
+///
+/// For a moment after a topic's creation or a broker's restart, leaders and coordinators refuse.
+pub(crate) fn look_up<T>(mut ask: impl FnMut(Duration) -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + LOOKUP_TIMEOUT;
+    let left = || deadline.saturating_duration_since(Instant::now());
+    let mut pause = Duration::from_millis(2);
+    loop {
+        match ask(left()) {
+            Err(error) if error.kind() == ErrorKind::Unavailable && left() > pause * 2 => {}
+            outcome => return outcome,
+        }
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(50));
+    }
 }
 
 pub(crate) fn partition_list<'a>(
@@ -284,5 +301,20 @@ impl Pulse {
                 self.vital.up();
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lookup_outlasts_passing_errors_and_ends_at_a_lasting_one() {
+        let mut answers = [Err(unavailable("ask", "no leader")), Ok(7)].into_iter();
+        assert_eq!(look_up(|_| answers.next().unwrap()).unwrap(), 7);
+
+        let mut answers = [Err(invalid("not allowed")), Ok(7)].into_iter();
+        let refusal = look_up(|_| answers.next().unwrap()).unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::InvalidConfig);
     }
 }

@@ -23,7 +23,7 @@ use tokio::sync::mpsc;
 use crate::{
     KafkaTransport,
     broker::Broker,
-    client::{Consumer, LOOKUP_TIMEOUT, ends_reader, partition_list, unavailable},
+    client::{Consumer, LOOKUP_TIMEOUT, ends_reader, look_up, partition_list, unavailable},
     listener::places_of,
     names::Place,
     registry::forget_pattern,
@@ -114,8 +114,10 @@ impl Operations for KafkaTransport {
             let names = &broker.wire.names;
             let topics: Vec<_> =
                 broker.list_topics()?.into_keys().filter(|t| names.owns(t)).collect();
-            let groups = broker.lookup.fetch_group_list(None, LOOKUP_TIMEOUT * 3);
-            let groups = groups.map_err(|why| unavailable("list Kafka's groups", why))?;
+            let groups = look_up(|_| {
+                let groups = broker.lookup.fetch_group_list(None, LOOKUP_TIMEOUT * 3);
+                groups.map_err(|why| unavailable("list Kafka's groups", why))
+            })?;
             let groups = groups.groups().iter().map(|group| group.name());
             broker.delete(&as_strs(&topics), &groups.filter(|g| names.owns(g)).collect::<Vec<_>>())
         };

@@ -19,7 +19,8 @@ use rdkafka::{
 use super::Broker;
 use crate::{
     client::{
-        self, Consumer, LOOKUP_TIMEOUT, Observer, PartitionId, Role, partition_list, unavailable,
+        self, Consumer, LOOKUP_TIMEOUT, Observer, PartitionId, Role, look_up, partition_list,
+        unavailable,
     },
     config::invalid,
     names::Place,
@@ -30,6 +31,8 @@ use crate::{
 const FEW: usize = 16;
 /// A cluster limits the partitions that one request may create.
 const CREATED_AT_ONCE: usize = 100;
+/// How long the news of a topic may take to reach every broker.
+const SPREAD: Duration = Duration::from_millis(500);
 const ADMIN_TIMEOUT: Duration = Duration::from_secs(30);
 /// Room for the envelope's headers and the record's framing.
 const RECORD_OVERHEAD: usize = 64 << 10;
@@ -42,9 +45,16 @@ pub(crate) type Listing = BTreeMap<SmolStr, i32>;
 
 /// How many partitions `topic` has, or `None` if there is no such topic.
 pub(super) fn partitions<C: ClientContext>(client: &Client<C>, topic: &str) -> Result<Option<i32>> {
+    look_up(|patience| ask_partitions(client, topic, patience))
+}
+
+fn ask_partitions<C: ClientContext>(
+    client: &Client<C>,
+    topic: &str,
+    patience: Duration,
+) -> Result<Option<i32>> {
     let failed = |why: &dyn std::fmt::Display| unavailable(format_args!("look up {topic}"), why);
-    let metadata =
-        client.fetch_metadata(Some(topic), LOOKUP_TIMEOUT).map_err(|why| failed(&why))?;
+    let metadata = client.fetch_metadata(Some(topic), patience).map_err(|why| failed(&why))?;
     let Some(found) = metadata.topics().first() else { return Ok(None) };
     match found.error().map(Code::from) {
         None if found.partitions().is_empty() => Err(failed(&"it has no partitions yet")),
@@ -67,14 +77,39 @@ pub(crate) fn offsets_at(
     if partitions.is_empty() {
         return Ok(Vec::new());
     }
-    let asked = partition_list(partitions.iter().map(|id| (id, at)));
-    let failed = |why| unavailable("look up offsets", why);
-    let found = client.offsets_for_times(asked, LOOKUP_TIMEOUT).map_err(failed)?;
-    let offsets = found.elements().into_iter().map(|found| {
-        found.error().map_err(failed)?;
-        Ok(found.offset().to_raw().filter(|&offset| offset >= 0))
-    });
-    offsets.collect()
+    let failed = |why: &dyn std::fmt::Display| unavailable("look up offsets", why);
+    let ask = |patience| -> Result<Vec<_>> {
+        let asked = partition_list(partitions.iter().map(|id| (id, at)));
+        let found = client.offsets_for_times(asked, patience).map_err(|why| failed(&why))?;
+        let offsets = found.elements().into_iter().map(|found| {
+            found.error().map_err(|why| failed(&why))?;
+            let offset = found.offset().to_raw().filter(|&offset| offset >= 0);
+            if offset.is_none() && !matches!(at, Offset::Offset(_)) {
+                return Err(failed(&"none came"));
+            }
+            Ok(offset)
+        });
+        offsets.collect()
+    };
+    let began = Instant::now();
+    // The inner error is final.
+    look_up(|patience| {
+        let error = match ask(patience) {
+            Ok(offsets) => return Ok(Ok(offsets)),
+            Err(error) => error,
+        };
+        // The client goes by what it last heard of a topic, until it is made to ask again.
+        for ids in partitions.chunk_by(|a, b| a.0 == b.0) {
+            let (topic, left) = (&ids[0].0, LOOKUP_TIMEOUT.saturating_sub(began.elapsed()));
+            if left.is_zero() {
+                break;
+            }
+            if ask_partitions(client.client(), topic, left)?.is_none() && began.elapsed() > SPREAD {
+                return Ok(Err(failed(&format_args!("there is no topic {topic}"))));
+            }
+        }
+        Err(error)
+    })?
 }
 
 impl Broker {
@@ -83,8 +118,10 @@ impl Broker {
     }
 
     pub fn list_topics(&self) -> Result<Listing> {
-        let all = self.lookup.fetch_metadata(None, LOOKUP_TIMEOUT);
-        let all = all.map_err(|why| unavailable("list Kafka's topics", why))?;
+        let all = look_up(|patience| {
+            let all = self.lookup.fetch_metadata(None, patience);
+            all.map_err(|why| unavailable("list Kafka's topics", why))
+        })?;
         let topics = all.topics().iter().filter(|topic| !topic.partitions().is_empty());
         Ok(topics.map(|topic| (topic.name().into(), topic.partitions().len() as i32)).collect())
     }
@@ -101,12 +138,7 @@ impl Broker {
     /// batch must not be refused. One partition that stays leaderless does not bar the others.
     pub(super) fn await_leaders(&self, topic: &SmolStr, partitions: i32) {
         let ids: Vec<_> = (0..partitions).map(|partition| (topic.clone(), partition)).collect();
-        let deadline = Instant::now() + LOOKUP_TIMEOUT;
-        let are_led =
-            || offsets_at(&self.lookup, &ids, Offset::End).is_ok_and(|ends| !ends.contains(&None));
-        while !are_led() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(10));
-        }
+        let _ = offsets_at(&self.lookup, &ids, Offset::End);
     }
 
     /// Creates those of `places` that are missing, and lists them all.

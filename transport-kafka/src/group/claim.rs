@@ -8,7 +8,7 @@ use rdkafka::{Offset, consumer::Consumer as _};
 use super::{Source, bookmark::Bookmark, ledger::Ledger};
 use crate::{
     broker::{Broker, offsets_at},
-    client::{Consumer, LOOKUP_TIMEOUT, PartitionId, partition_list, unavailable},
+    client::{Consumer, PartitionId, look_up, partition_list, unavailable},
     wire::Content,
 };
 
@@ -18,11 +18,14 @@ pub(crate) fn bookmarks(client: &Consumer, ids: &[PartitionId]) -> Result<Vec<Op
         return Ok(Vec::new());
     }
     let failed = |why| unavailable("read the group's offsets", why);
-    let asked = partition_list(ids.iter().map(|id| (id, Offset::Invalid)));
-    let found = client.committed_offsets(asked, LOOKUP_TIMEOUT).map_err(failed)?;
+    let found = look_up(|patience| {
+        let asked = partition_list(ids.iter().map(|id| (id, Offset::Invalid)));
+        let found = client.committed_offsets(asked, patience).map_err(failed)?;
+        found.elements().iter().try_for_each(|commit| commit.error()).map_err(failed)?;
+        Ok(found)
+    })?;
     let mut marks = foldhash::HashMap::<PartitionId, _>::default();
     for commit in found.elements() {
-        commit.error().map_err(failed)?;
         if let Offset::Offset(offset) = commit.offset() {
             // rdkafka panics on metadata that is not UTF-8.
             let metadata = std::panic::catch_unwind(AssertUnwindSafe(|| commit.metadata()));
