@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 use postroad_core::{Error, ErrorKind, Result, Subject};
 use rdkafka::{ClientConfig, error::KafkaError};
 
-use crate::names::is_topic_name;
+use crate::{Dialect, names::is_topic_name};
 
 /// librdkafka's settings on which a guarantee rests, and why.
 const REFUSED: &[(&[&str], &str)] = &[
@@ -79,6 +79,7 @@ pub(crate) struct Config {
     pub replication: Option<u16>,
     pub create_topics: bool,
     pub externals: Vec<ExternalTopic>,
+    pub dialect: Option<Dialect>,
     /// Passed to librdkafka. The values may be secrets.
     pub native: BTreeMap<String, String>,
 }
@@ -99,6 +100,7 @@ impl Config {
             replication: None,
             create_topics: true,
             externals: Vec::new(),
+            dialect: None,
             native: BTreeMap::new(),
         };
         if !login.is_empty() {
@@ -108,7 +110,10 @@ impl Config {
             config.set("sasl.username", &decode(user)?);
             config.set("sasl.password", &decode(password)?);
         }
-        for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+        let mut pairs: Vec<_> = query.split('&').filter(|pair| !pair.is_empty()).collect();
+        // The prefix is a part of the dialect.
+        pairs.sort_by_key(|pair| !pair.starts_with("dialect="));
+        for pair in pairs {
             let (name, value) = pair
                 .split_once('=')
                 .ok_or_else(|| invalid("a setting in the Kafka URL has no `=`"))?;
@@ -128,6 +133,17 @@ impl Config {
                 let parsed = value.parse();
                 self.create_topics =
                     parsed.map_err(|_| invalid("create_topics must be true or false"))?;
+            }
+            "dialect" => {
+                self.dialect = match value {
+                    "asena" => Some(Dialect::asena()),
+                    "native" => None,
+                    _ => return Err(invalid("on Kafka, dialect must be asena or native")),
+                }
+            }
+            "prefix" => {
+                let dialect = self.dialect.as_mut();
+                dialect.ok_or_else(|| invalid("prefix needs dialect=asena"))?.prefix = value.into();
             }
             "external" => {
                 self.externals.extend(value.split(',').map(|entry| match entry.split_once(':') {
@@ -169,7 +185,21 @@ impl Config {
                 return Err(invalid(format!("external topic {name} is listed twice")));
             }
         }
+        self.dialect.as_ref().map_or(Ok(()), |dialect| self.check_dialect(dialect))?;
         self.native.iter().try_for_each(|(name, value)| check_native(name, value))
+    }
+
+    fn check_dialect(&self, dialect: &Dialect) -> Result<()> {
+        if !is_topic_name(&dialect.prefix) || dialect.prefix.len() > 180 {
+            return Err(invalid("the prefix must be 1 to 180 of A-Z, a-z, 0-9, `.`, `_` and `-`"));
+        }
+        let is_codec =
+            |name: &str| name.ends_with("compression.type") || name.ends_with("compression.codec");
+        let is_unreadable = |codec: &str| !matches!(codec, "none" | "gzip");
+        if self.native.iter().any(|(name, value)| is_codec(name) && is_unreadable(value)) {
+            return Err(invalid("Asena's client reads no compression but gzip"));
+        }
+        Ok(())
     }
 }
 

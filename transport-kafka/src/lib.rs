@@ -12,6 +12,8 @@
 mod broker;
 mod client;
 mod config;
+mod dialect;
+mod fleet;
 mod group;
 mod listener;
 mod names;
@@ -25,4 +27,5 @@ mod transport;
 mod wire;
 
 pub use config::ExternalTopic;
+pub use dialect::Dialect;
 pub use transport::KafkaTransport;

@@ -41,6 +41,7 @@ impl Listener {
         if let Some(subject) = wanted.requests.iter().find(|s| wire.external(s).is_some()) {
             return Err(invalid(format!("{subject} is an external topic, which takes no calls")));
         }
+        wanted.requests.iter().try_for_each(|subject| wire.check_request_subject(subject))?;
         let registry = Registry::new(broker, wanted);
         let mut watcher = Watcher::new(broker, &registry, wanted, feed);
         let give_up = Instant::now() + broker.identity.settings.publish_timeout;
@@ -99,9 +100,9 @@ pub(crate) fn places_of(wire: &Wire, pattern: &Pattern, topics: &Listing) -> Vec
     let externals = wire.external_subjects().filter(|subject| pattern.matches(subject));
     let mut places: Vec<_> =
         externals.map(|s| (Place::External(s.as_str().into()), Content::External(s))).collect();
-    match pattern.first_segment() {
+    match wire.names.events(pattern.first_segment()) {
         _ if wire.external(pattern.as_str()).is_some() => {}
-        Some(segment) => places.push((Place::Events(segment.into()), Content::Events)),
+        Some(place) => places.push((place, Content::Events)),
         None => {
             let found = topics.keys().filter(|topic| wire.names.segment_of(topic).is_some());
             places.extend(found.map(|topic| (Place::Named(topic.clone()), Content::Events)));
@@ -127,6 +128,8 @@ struct Watcher {
     losses: u64,
     /// Until then replicas have differed so lately that topics may appear.
     unsettled_until: Instant,
+    /// Where a new group of responders begins, if not at the start of their topics.
+    calls_since: Option<i64>,
 }
 
 impl Watcher {
@@ -138,7 +141,7 @@ impl Watcher {
     ) -> Self {
         let service = &broker.identity.service;
         let mut event_places =
-            vec![Place::Inbox(service.clone()), Place::DeadLetters(service.clone())];
+            vec![Place::Inbox(service.clone()), broker.wire.names.dead_letters(service)];
         for pattern in &wanted.events {
             for (place, _) in places_of(&broker.wire, pattern, &Listing::new()) {
                 if !event_places.contains(&place) {
@@ -148,8 +151,7 @@ impl Watcher {
         }
         let mut requests = BTreeMap::<_, (Vec<_>, _)>::new();
         for subject in &wanted.requests {
-            let places =
-                [None, Some(service.clone())].map(|to| Place::Requests(subject.clone(), to));
+            let places = broker.wire.names.served_requests(subject, service);
             requests.entry(subject.first_segment().into()).or_default().0.extend(places);
         }
         Self {
@@ -165,6 +167,7 @@ impl Watcher {
             listed_at: Instant::now(),
             losses: broker.losses(),
             unsettled_until: Instant::now(),
+            calls_since: None,
         }
     }
 
@@ -178,6 +181,9 @@ impl Watcher {
         self.registry.catch_up().await?;
         let mut topics = self.broker.unblock(|broker| broker.list_topics()).await?;
         topics.extend(own);
+        // Asena's replicas of this service may have answered the calls before this start.
+        let started = || self.registry.routes().time_of(&self.broker.identity.replica);
+        self.calls_since = self.broker.wire.asena.as_ref().map(|_| started());
         self.publish(&topics);
         Ok(())
     }
@@ -191,7 +197,7 @@ impl Watcher {
             sources: self.events.subscribe(),
         };
         let requests = self.requests.iter().map(|(segment, (places, sources))| Plan {
-            name: names.request_group(segment),
+            name: names.request_group(service, segment),
             sharing: Sharing::Calls,
             required: places.clone(),
             sources: sources.subscribe(),
@@ -284,7 +290,7 @@ impl Watcher {
         for (places, sources) in self.requests.values() {
             let found = places.iter().filter_map(|place| match place {
                 Place::Requests(subject, _) => {
-                    source(place, Content::Requests(subject.clone()), None)
+                    source(place, Content::Requests(subject.clone()), self.calls_since)
                 }
                 _ => None,
             });

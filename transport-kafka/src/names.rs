@@ -13,6 +13,8 @@ pub(crate) enum Place {
     Requests(Subject, Option<SmolStr>),
     Replies(SmolStr),
     DeadLetters(SmolStr),
+    /// The dead letters of all of an Asena fleet's services.
+    FleetLetters,
     Routes(SmolStr),
     /// A topic of the namespace that is known only by its name, and never created.
     Named(SmolStr),
@@ -24,15 +26,54 @@ pub(crate) enum Place {
 pub(crate) struct Names {
     /// Ends in a dot.
     prefix: String,
+    /// The prefix of an Asena fleet, whose topics stand in for some of ours.
+    fleet: Option<String>,
 }
 
 impl Names {
     pub fn new(namespace: &str) -> Self {
-        Self { prefix: format!("{}.", part(namespace)) }
+        Self { prefix: format!("{}.", part(namespace)), fleet: None }
+    }
+
+    /// Our own topics are then apart from the native format's, and from another fleet's.
+    pub fn in_fleet(namespace: &str, prefix: &str) -> Self {
+        let own = format!("{}.asena.{}.", part(namespace), part(prefix));
+        Self { prefix: own, fleet: Some(prefix.into()) }
+    }
+
+    /// Where the events of a first segment are, or in a fleet those of every segment.
+    pub fn events(&self, first_segment: Option<&str>) -> Option<Place> {
+        self.fleet
+            .as_ref()
+            .map(|_| "(fleet)")
+            .or(first_segment)
+            .map(|name| Place::Events(name.into()))
+    }
+
+    /// Where the dead letters of `service` are written.
+    pub fn dead_letters(&self, service: &str) -> Place {
+        if self.fleet.is_some() { Place::FleetLetters } else { Place::DeadLetters(service.into()) }
+    }
+
+    /// Where `service` takes the calls to `subject`.
+    pub fn served_requests(&self, subject: &Subject, service: &SmolStr) -> Vec<Place> {
+        let addressed = self.fleet.is_none().then(|| Some(service.clone()));
+        [None].into_iter().chain(addressed).map(|to| Place::Requests(subject.clone(), to)).collect()
     }
 
     pub fn topic(&self, place: &Place) -> SmolStr {
+        match (&self.fleet, place) {
+            (Some(fleet), Place::Events(_)) => format!("{fleet}.evt").into(),
+            (Some(fleet), Place::Requests(subject, _)) => format!("{fleet}.req.{subject}").into(),
+            (Some(fleet), Place::Replies(_)) => format!("{fleet}.reply").into(),
+            (Some(fleet), Place::FleetLetters) => format!("{fleet}.dlq").into(),
+            _ => self.own_topic(place),
+        }
+    }
+
+    fn own_topic(&self, place: &Place) -> SmolStr {
         let (kind, rest) = match place {
+            Place::FleetLetters => ("dead", "fleet".into()),
             Place::Events(segment) => ("event", part(segment)),
             Place::Inbox(service) => ("inbox", part(service)),
             Place::HandOver(service, pattern) => {
@@ -56,7 +97,10 @@ impl Names {
     }
 
     pub fn service_group(&self, service: &str) -> String {
-        self.join("service", &part(service))
+        match &self.fleet {
+            Some(fleet) => format!("{fleet}.{service}"),
+            None => self.join("service", &part(service)),
+        }
     }
 
     pub fn hand_over_group(&self, service: &str) -> String {
@@ -64,8 +108,12 @@ impl Names {
     }
 
     /// All responders share it, whatever their service, so that a call runs once.
-    pub fn request_group(&self, first_segment: &str) -> String {
-        self.join("calls", &part(first_segment))
+    /// In a fleet each service has its own, as Asena's do.
+    pub fn request_group(&self, service: &str, first_segment: &str) -> String {
+        match self.fleet {
+            Some(_) => self.join("calls", &format!("{}.{}", part(service), part(first_segment))),
+            None => self.join("calls", &part(first_segment)),
+        }
     }
 
     /// librdkafka wants a group's name even of a reader that joins none.

@@ -24,6 +24,7 @@ use crate::{
     KafkaTransport,
     broker::Broker,
     client::{Consumer, LOOKUP_TIMEOUT, ends_reader, look_up, partition_list, unavailable},
+    fleet,
     listener::places_of,
     names::Place,
     registry::forget_pattern,
@@ -55,19 +56,18 @@ impl Operations for KafkaTransport {
         service: &str,
     ) -> Result<BoxStream<'static, Result<StoredDeadLetter>>> {
         let broker = Arc::clone(self.broker()?);
-        let topic = broker.wire.names.topic(&Place::DeadLetters(service.into()));
-        let live = broker.unblock({
-            let topic = topic.clone();
-            move |broker| live_letters(broker, &topic)
-        });
-        let live = live.await?;
+        let topic = broker.wire.names.topic(&broker.wire.names.dead_letters(service));
+        let service = SmolStr::new(service);
+        let live = broker.unblock(move |broker| live_letters(broker, &service)).await?;
         let Some(&last) = live.last() else { return Ok(stream::empty().boxed()) };
         stream_from_thread(move |letters| {
             let mut scan = Scan::new(&broker, &topic)?;
             while let Some(message) = scan.next_before(last + 1)? {
                 if live.binary_search(&message.offset()).is_ok() {
-                    let position =
-                        String::from_utf8_lossy(message.key().unwrap_or_default()).into();
+                    let position = match broker.wire.asena {
+                        Some(_) => fleet::position(&message),
+                        None => String::from_utf8_lossy(message.key().unwrap_or_default()).into(),
+                    };
                     let letter = broker.wire.read_dead_letter(&message);
                     if letters.blocking_send(Ok(StoredDeadLetter { letter, position })).is_err() {
                         break;
@@ -78,11 +78,23 @@ impl Operations for KafkaTransport {
         })
     }
 
+    async fn replay(&self, event: &Envelope, _: &str) -> Result<bool> {
+        let broker = self.broker()?;
+        match event.target.as_ref().filter(|_| broker.wire.asena.is_some()) {
+            Some(service) => self.replayer.replay(broker, service, event).await.map(|()| true),
+            None => Ok(false),
+        }
+    }
+
     async fn delete_dead_letters(&self, service: &str, positions: &[String]) -> Result<()> {
         let broker = self.broker()?;
         for positions in positions.chunks(4096) {
             let delete = |key: &String| {
-                broker.write(Place::DeadLetters(service.into()), Record::entry(key.clone(), None))
+                let record = match broker.wire.asena {
+                    Some(_) => fleet::removal(key),
+                    None => Record::entry(key.clone(), None),
+                };
+                broker.write(Place::DeadLetters(service.into()), record)
             };
             try_join_all(positions.iter().map(delete)).await?;
         }
@@ -143,7 +155,11 @@ fn stream_from_thread<T: Send + 'static>(
 }
 
 /// The offsets of the dead letters that were neither deleted nor written again, in order.
-pub(crate) fn live_letters(broker: &Broker, topic: &SmolStr) -> Result<Vec<i64>> {
+pub(crate) fn live_letters(broker: &Broker, service: &str) -> Result<Vec<i64>> {
+    if broker.wire.asena.is_some() {
+        return fleet::live_letters(broker, service);
+    }
+    let topic = &broker.wire.names.topic(&Place::DeadLetters(service.into()));
     if broker.partitions(topic)?.is_none() {
         return Ok(Vec::new());
     }

@@ -50,7 +50,7 @@ impl Replies {
         let reply = self.calls.register(request.id.clone()).reply();
         let written = async {
             let address = self.address().await?;
-            broker.write(place, broker.wire.request(request, &address, broker.clock.now())).await
+            broker.write(place, broker.wire.request(request, &address, broker.clock.now())?).await
         };
         // A reply may overtake the confirmation, and a stop ends the wait for either.
         tokio::select! {
@@ -100,10 +100,14 @@ impl Replies {
         let listing = broker.ensure(&[Place::Replies(broker.identity.service.clone())])?;
         let Some((topic, partitions)) = listing.into_iter().next() else { return Ok(()) };
         let partition = (stable_hash(&broker.identity.replica) % partitions as u64) as i32;
-        let ids = [(topic.clone(), partition)];
-        let log = || broker.bounds(&ids).map(|mut logs| logs.pop().unwrap_or_default());
-        let mut position = log().map(|log| log.start.max(log.end - *look_back))?;
-        let assigned = reader.assign(&partition_list([(&ids[0], Offset::Offset(position))]));
+        // Asena's responders write to any partition.
+        let read =
+            if broker.wire.asena.is_some() { 0..partitions } else { partition..partition + 1 };
+        let ids: Vec<_> = read.clone().map(|partition| (topic.clone(), partition)).collect();
+        let mut positions: Vec<_> =
+            broker.bounds(&ids)?.iter().map(|log| log.start.max(log.end - *look_back)).collect();
+        let starts = positions.iter().map(|&position| Offset::Offset(position));
+        let assigned = reader.assign(&partition_list(ids.iter().zip(starts)));
         assigned.map_err(|why| unavailable("read replies", why))?;
         *look_back = LOOK_BACK;
         self.address.send_replace(Some(Ok(ReplyAddress { topic: topic.clone(), partition })));
@@ -112,7 +116,12 @@ impl Replies {
         while !broker.closed.is_cancelled() && broker.losses() == losses {
             match reader.poll(FETCH_WAIT) {
                 Some(Ok(message)) => {
-                    (position, heard_at) = (message.offset() + 1, Instant::now());
+                    heard_at = Instant::now();
+                    if let Some(position) =
+                        positions.get_mut((message.partition() - read.start) as usize)
+                    {
+                        *position = message.offset() + 1;
+                    }
                     if let Some((request, reply)) = broker.wire.read_reply(&message) {
                         self.calls.complete(&request, reply);
                     }
@@ -122,8 +131,14 @@ impl Replies {
                 }
                 None if heard_at.elapsed() > QUIET && broker.contact.latency().is_some() => {
                     heard_at = Instant::now();
-                    let is_gone = matches!(broker.partitions(&topic), Ok(None));
-                    if is_gone || log().is_ok_and(|log| log.end < position) {
+                    let count = broker.partitions(&topic);
+                    if matches!(count, Ok(Some(count)) if count > partitions) {
+                        return Ok(());
+                    }
+                    let logs = broker.bounds(&ids).unwrap_or_default();
+                    if matches!(count, Ok(None))
+                        || logs.iter().zip(&positions).any(|(log, &at)| log.end < at)
+                    {
                         broker.report_loss(&format!("the topic {topic} was deleted"));
                         return Err(unavailable("read replies", "their topic was deleted"));
                     }

@@ -8,7 +8,7 @@ use std::{
 
 use futures::{StreamExt, TryStreamExt, stream};
 use postroad_core::{
-    Result, SmolStr,
+    Pattern, Result, SmolStr,
     transport::{Backlog, ServiceStatus},
 };
 use rdkafka::{Message, Offset, consumer::Consumer as _};
@@ -16,6 +16,7 @@ use rdkafka::{Message, Offset, consumer::Consumer as _};
 use crate::{
     broker::{Broker, Listing},
     client::{Consumer, LOOKUP_TIMEOUT, PartitionId, Role, partition_list},
+    fleet,
     group::bookmarks,
     listener::places_of,
     names::Place,
@@ -32,6 +33,8 @@ pub(crate) async fn of_services(
     only: Option<&str>,
 ) -> Result<Vec<ServiceStatus>> {
     let names = &broker.wire.names;
+    let mut peers = broker.unblock(|broker| fleet::services(broker)).await?;
+    peers.retain(|(service, _)| only.is_none_or(|only| only == service));
     let only = only.map(|service| names.topic(&Place::Routes(service.into())));
     let topics = Arc::new(broker.unblock(|broker| broker.list_topics()).await?);
     let is_asked = |topic: &&SmolStr| {
@@ -42,6 +45,14 @@ pub(crate) async fn of_services(
         stream::iter(asked).map(|topic| of_service(Arc::clone(broker), topic, Arc::clone(&topics)));
     let statuses: Vec<_> = statuses.buffered(SERVICES_AT_ONCE).try_collect().await?;
     let mut statuses: Vec<_> = statuses.into_iter().flatten().collect();
+    for (service, members) in peers {
+        if statuses.iter().all(|status| status.service != service) {
+            let topics = Arc::clone(&topics);
+            statuses.push(
+                broker.unblock(move |broker| of_peer(broker, &service, members, &topics)).await?,
+            );
+        }
+    }
     statuses.sort_by(|a, b| a.service.cmp(&b.service));
     Ok(statuses)
 }
@@ -58,6 +69,19 @@ async fn of_service(
         let _ = broker.write(Place::Routes(service.clone()), clock_reading()).await;
     }
     broker.unblock(move |broker| describe(broker, &service, &routes, &topics).map(Some)).await
+}
+
+/// An Asena service records no routes, and reads all of the fleet's events if any.
+fn of_peer(
+    broker: &Broker,
+    service: &SmolStr,
+    replicas: Vec<String>,
+    topics: &Listing,
+) -> Result<ServiceStatus> {
+    let routes = Routes { patterns: [(Pattern::new("*")?, 0)].into(), ..Routes::default() };
+    let mut status = describe(broker, service, &routes, topics)?;
+    status.backlogs.iter_mut().for_each(|backlog| backlog.is_read = !replicas.is_empty());
+    Ok(ServiceStatus { replicas, patterns: Vec::new(), ..status })
 }
 
 /// A topic in which events wait for a service.
@@ -143,15 +167,17 @@ fn describe(
 /// Metrics ask every few seconds, so the letters are read only if their topic has changed.
 fn count_dead_letters(broker: &Broker, service: &SmolStr, topics: &Listing) -> Result<u64> {
     let topic = broker.wire.names.topic(&Place::DeadLetters(service.clone()));
-    if !topics.contains_key(&topic) {
-        return Ok(0);
-    }
-    let end = broker.bounds(&[(topic.clone(), 0)])?.first().map_or(0, |log| log.end);
+    // In a fleet the letters have one topic, and their removals another.
+    let written = broker.wire.names.topic(&broker.wire.names.dead_letters(service));
+    let existing =
+        BTreeSet::from([&topic, &written]).into_iter().filter(|t| topics.contains_key(*t));
+    let logs = broker.bounds(&Vec::from_iter(existing.map(|topic| (topic.clone(), 0))))?;
+    let end = logs.iter().map(|log| log.end).sum();
     let (counted_at, count) = broker.letter_counts.lock().get(&topic).copied().unwrap_or_default();
     if counted_at == end {
         return Ok(count);
     }
-    let count = live_letters(broker, &topic)?.len() as u64;
+    let count = live_letters(broker, service)?.len() as u64;
     broker.letter_counts.lock().insert(topic, (end, count));
     Ok(count)
 }

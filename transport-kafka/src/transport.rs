@@ -18,8 +18,10 @@ use postroad_core::{
 use tokio::{runtime::Handle, time::timeout};
 
 use crate::{
+    Dialect,
     broker::Broker,
     config::{Config, ExternalTopic, invalid},
+    fleet::Replayer,
     listener::Listener,
     names::Place,
     registry::Registry,
@@ -36,6 +38,7 @@ pub struct KafkaTransport {
     connection: OnceLock<Connection>,
     registry: OnceLock<Arc<Registry>>,
     listener: Mutex<Option<Listener>>,
+    pub(crate) replayer: Replayer,
 }
 
 struct Connection {
@@ -54,8 +57,8 @@ impl KafkaTransport {
     ///
     /// A setting has the name of one of the methods below, or is one of librdkafka's.
     pub fn new(url: &str) -> Result<Self> {
-        let (connection, registry, listener) = Default::default();
-        Ok(Self { config: Config::from_url(url)?, connection, registry, listener })
+        let (connection, registry, listener, replayer) = Default::default();
+        Ok(Self { config: Config::from_url(url)?, connection, registry, listener, replayer })
     }
 
     /// The partitions of new event topics, and so the most replicas that share a service's events.
@@ -92,6 +95,13 @@ impl KafkaTransport {
     #[must_use]
     pub fn external(mut self, topic: impl Into<ExternalTopic>) -> Self {
         self.config.externals.push(topic.into());
+        self
+    }
+
+    /// Joins an Asena fleet, in its format. `docs/migration.md` says what holds there.
+    #[must_use]
+    pub fn dialect(mut self, dialect: Dialect) -> Self {
+        self.config.dialect = Some(dialect);
         self
     }
 
@@ -151,7 +161,7 @@ impl MicroserviceTransport for KafkaTransport {
 
     async fn emit(&self, event: Envelope) -> Result<()> {
         let broker = self.broker()?;
-        let (place, record) = broker.wire.event(event);
+        let (place, record) = broker.wire.event(event)?;
         broker.write(place, record).await.map(drop)
     }
 

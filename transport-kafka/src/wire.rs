@@ -1,13 +1,13 @@
 //! The wire format: where a message goes, how it becomes a record and back, and the reply route.
 //!
-//! With [`Names`] this is all that another dialect has to replace.
+//! With [`Names`] this is all that a [dialect](crate::dialect) replaces.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use bytes::Bytes;
 use postroad_core::{
     Envelope, Error, ErrorKind, Headers, MessageId, Result, SmolStr, Subject,
-    transport::{DeadLetter, HeaderFormat, RawHeader, Reply},
+    transport::{DeadLetter, HeaderFormat, Identity, RawHeader, Reply},
 };
 use rdkafka::{
     Message,
@@ -15,7 +15,8 @@ use rdkafka::{
 };
 
 use crate::{
-    config::{ExternalTopic, invalid},
+    config::{Config, ExternalTopic, invalid},
+    dialect::{self, Asena},
     names::{Names, Place, stable_hash},
 };
 
@@ -45,7 +46,7 @@ impl Record {
         Self { key, payload, headers: message.headers().map(BorrowedHeaders::detach), partition }
     }
 
-    fn put(&mut self, name: &str, value: Option<&[u8]>) {
+    pub fn put(&mut self, name: &str, value: Option<&[u8]>) {
         let headers = self.headers.take().unwrap_or_else(|| OwnedHeaders::new_with_capacity(8));
         self.headers = Some(headers.insert(Header { key: name, value }));
     }
@@ -81,16 +82,23 @@ pub(crate) struct ReplyAddress {
 
 pub(crate) struct Wire {
     pub names: Names,
+    pub asena: Option<Asena>,
     externals: Vec<ExternalTopic>,
 }
 
 impl Wire {
-    pub fn new(namespace: &str, externals: &[ExternalTopic]) -> Result<Self> {
-        let names = Names::new(namespace);
-        if let Some(ExternalTopic { name, .. }) = externals.iter().find(|e| names.owns(&e.name)) {
+    pub fn new(identity: &Identity, config: &Config) -> Result<Self> {
+        let (namespace, externals) = (&identity.settings.namespace, &config.externals[..]);
+        let names = match &config.dialect {
+            Some(dialect) => Names::in_fleet(namespace, &dialect.prefix),
+            None => Names::new(namespace),
+        };
+        let asena = config.dialect.as_ref().map(|dialect| Asena::new(dialect, identity));
+        let is_own = |topic| names.owns(topic) || asena.as_ref().is_some_and(|a| a.owns(topic));
+        if let Some(ExternalTopic { name, .. }) = externals.iter().find(|e| is_own(&e.name)) {
             return Err(invalid(format!("external topic {name} is one of the namespace's own")));
         }
-        Ok(Self { names, externals: externals.into() })
+        Ok(Self { names, asena, externals: externals.into() })
     }
 
     pub fn external_subjects(&self) -> impl Iterator<Item = Subject> {
@@ -101,18 +109,27 @@ impl Wire {
         self.externals.iter().find(|topic| topic.name == subject)
     }
 
-    pub fn event(&self, event: Envelope) -> (Place, Record) {
+    pub fn event(&self, event: Envelope) -> Result<(Place, Record)> {
+        if let Some(asena) = &self.asena
+            && (event.target.is_some() || self.external(&event.subject).is_none())
+            && let Some(place) = self.names.events(None)
+        {
+            return Ok((place, asena.write(&event, None)?));
+        }
         if let Some(service) = &event.target {
-            return (Place::Inbox(service.clone()), self.enveloped(event));
+            return Ok((Place::Inbox(service.clone()), self.enveloped(event)));
         }
         let Some(topic) = self.external(&event.subject) else {
-            return (Place::Events(event.subject.first_segment().into()), self.enveloped(event));
+            return Ok((
+                Place::Events(event.subject.first_segment().into()),
+                self.enveloped(event),
+            ));
         };
         let key_in_header = || event.headers.get_bytes(topic.key_header.as_ref()?).cloned();
         let key = event.key.clone().or_else(key_in_header);
         let mut record = Record { key, payload: event.payload, ..Record::default() };
         event.headers.iter().for_each(|(name, value)| record.put(name, value.map(|v| &**v)));
-        (Place::External(topic.name.as_str().into()), record)
+        Ok((Place::External(topic.name.as_str().into()), record))
     }
 
     /// An event for one of the namespace's own topics.
@@ -128,18 +145,35 @@ impl Wire {
                 format_args!("{} is an external topic, which takes no calls", request.subject);
             return Err(Error::new(ErrorKind::Unsupported, why));
         }
+        self.check_request_subject(&request.subject)?;
         Ok(Place::Requests(request.subject.clone(), request.target.clone()))
     }
 
-    pub fn request(&self, request: Envelope, reply_to: &ReplyAddress, now: Option<i64>) -> Record {
+    pub fn check_request_subject(&self, subject: &Subject) -> Result<()> {
+        self.asena.as_ref().map_or(Ok(()), |asena| asena.check_request_subject(subject))
+    }
+
+    pub fn request(
+        &self,
+        request: Envelope,
+        reply_to: &ReplyAddress,
+        now: Option<i64>,
+    ) -> Result<Record> {
+        if let Some(asena) = &self.asena {
+            return asena.write(&request, Some(&reply_to.topic));
+        }
         let mut record = Record::default();
         let address = format!("{}:{}", reply_to.topic, reply_to.partition);
         FORMAT.write_request(&request, &address, |name, value| record.put(name, value));
         now.inspect(|now| record.put(SENT_AT, Some(now.to_string().as_bytes())));
-        Record { key: request.key, payload: request.payload, ..record }
+        Ok(Record { key: request.key, payload: request.payload, ..record })
     }
 
     pub fn reply(&self, id: &MessageId, to: &ReplyAddress, reply: Reply) -> (Place, Record) {
+        if self.asena.is_some() {
+            let record = Record { partition: Some(to.partition), ..Asena::reply(id, &reply) };
+            return (Place::Named(to.topic.clone()), record);
+        }
         let mut record = Record { partition: Some(to.partition), ..Record::default() };
         let body = FORMAT.write_reply(id, reply, |name, value| record.put(name, value));
         (Place::Named(to.topic.clone()), Record { payload: Some(body), ..record })
@@ -148,6 +182,10 @@ impl Wire {
     /// The key holds `origin`, where the event was read. A redelivery thus replaces its earlier
     /// letter, while a replay that fails again is safe from the deletion of the one replayed.
     pub fn dead_letter(&self, origin: &str, letter: &DeadLetter) -> Record {
+        if let Some(asena) = &self.asena {
+            let is_external = self.external(&letter.envelope.subject).is_some();
+            return asena.dead_letter(origin, letter, is_external);
+        }
         let handler = letter.handler.as_deref().unwrap_or_default();
         let hash = stable_hash(&format!("{} {handler}", letter.envelope.id));
         let body = letter.envelope.body().clone();
@@ -159,11 +197,14 @@ impl Wire {
 
     pub fn read(&self, content: &Content, message: &BorrowedMessage<'_>) -> Incoming {
         if let Content::External(subject) = content {
-            return Incoming {
-                envelope: read_external(subject, message),
-                defect: None,
-                call: None,
-            };
+            let mut envelope = read_external(subject, message);
+            if let Some(id) = self.asena.as_ref().and_then(|_| dialect::own_id(message)) {
+                envelope.id = id;
+            }
+            return Incoming { envelope, defect: None, call: None };
+        }
+        if let Some(asena) = self.asena.as_ref().filter(|asena| asena.owns(message.topic())) {
+            return asena.read(content, message);
         }
         let (key, payload) = key_and_payload(message);
         let decoded = FORMAT.read(headers(message), key, payload, || position(message));
@@ -195,10 +236,16 @@ impl Wire {
 
     pub fn read_reply(&self, message: &BorrowedMessage<'_>) -> Option<(MessageId, Reply)> {
         let body = Bytes::copy_from_slice(message.payload().unwrap_or_default());
-        FORMAT.read_reply(headers(message), body)
+        match self.asena {
+            Some(_) => Asena::read_reply(&body),
+            None => FORMAT.read_reply(headers(message), body),
+        }
     }
 
     pub fn read_dead_letter(&self, message: &BorrowedMessage<'_>) -> DeadLetter {
+        if let Some(asena) = &self.asena {
+            return asena.read_dead_letter(message);
+        }
         let body = message.payload().map(Bytes::copy_from_slice);
         FORMAT.read_dead_letter(headers(message), None, body, || position(message))
     }
@@ -234,11 +281,13 @@ fn key_and_payload(message: &BorrowedMessage<'_>) -> (Option<Bytes>, Option<Byte
     (message.key().map(Bytes::copy_from_slice), message.payload().map(Bytes::copy_from_slice))
 }
 
-fn position(message: &BorrowedMessage<'_>) -> MessageId {
+pub(crate) fn position(message: &BorrowedMessage<'_>) -> MessageId {
     format!("{}:{}:{}", message.topic(), message.partition(), message.offset()).as_str().into()
 }
 
-fn headers<'a>(message: &'a BorrowedMessage<'_>) -> impl Iterator<Item = RawHeader<'a>> + Clone {
+pub(crate) fn headers<'a>(
+    message: &'a BorrowedMessage<'_>,
+) -> impl Iterator<Item = RawHeader<'a>> + Clone {
     let all = message.headers();
     (0..all.map_or(0, BorrowedHeaders::count)).filter_map(move |nth| {
         // rdkafka panics on a name that is not UTF-8, and has no other way to read a header.

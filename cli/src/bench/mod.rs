@@ -54,6 +54,13 @@ impl Bench {
         } else {
             (self.count.unwrap_or(200_000), self.callers.unwrap_or(256))
         };
+        // A dialect's streams are the fleet's, whatever the namespace.
+        let url = broker.url.as_deref().unwrap_or_default();
+        if url.contains("dialect=") && !url.contains("dialect=native") {
+            let why =
+                "bench would write into the fleet's own streams: leave `dialect` out of the URL";
+            return Err(Failure::Misuse(why.into()));
+        }
         let scratch = scratch_on(broker);
         let run = Run::new(&scratch, count, callers);
         let measured = scratch.with_client(async |client| self.measure(run, client).await).await?;

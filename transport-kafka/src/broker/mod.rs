@@ -62,7 +62,7 @@ impl Broker {
         config.check()?;
         let settings = &identity.settings;
         let broker = Arc::new(Self {
-            wire: Wire::new(&settings.namespace, &config.externals)?,
+            wire: Wire::new(&identity, &config)?,
             lookup: Detached::new(client::create(
                 &config,
                 settings,

@@ -216,6 +216,7 @@ impl Broker {
                 (requests, usual, &[("retention.ms", HOUR), ("segment.ms", HOUR)])
             }
             Place::DeadLetters(_) => (1, roomy, &[COMPACT, ("retention.ms", "-1")]),
+            Place::FleetLetters => (1, roomy, &[("retention.ms", "-1")]),
             Place::Routes(_) => {
                 (1, usual, &[COMPACT, ("segment.ms", "600000"), ("delete.retention.ms", HOUR)])
             }

@@ -222,6 +222,12 @@ impl<'a> Session<'a> {
                  group.max.session.timeout.ms",
                 self.broker.identity.settings.lease
             ))),
+            Some(Code::InconsistentGroupProtocol) if self.broker.wire.asena.is_some() => {
+                Err(invalid(format_args!(
+                    "Asena replicas are in the group {group}, and Kafka cannot mix their client \
+                     with ours: stop them first, or use another service name"
+                )))
+            }
             Some(
                 why @ (Code::GroupAuthorizationFailed
                 | Code::TopicAuthorizationFailed

@@ -18,7 +18,6 @@ use super::{
 use crate::{
     broker::Broker,
     client::{PartitionId, unavailable},
-    names::Place,
     threads::Bell,
     wire::{Content, Incoming, ReplyAddress},
 };
@@ -161,10 +160,11 @@ impl Partition {
     fn delivery(self: &Arc<Self>, state: &mut State, offset: i64, incoming: Incoming) -> Delivery {
         let Incoming { mut envelope, defect, call } = incoming;
         if let Some(call) = call {
-            envelope.deadline = call.expires_at.map(|expiry| {
+            let by_broker = call.expires_at.map(|expiry| {
                 let left = expiry.saturating_sub(self.broker.clock.best_guess()).max(0);
                 Instant::now() + Duration::from_millis(left.unsigned_abs()).min(LONGEST_WAIT)
             });
+            envelope.deadline = by_broker.or(envelope.deadline);
             let (request, deadline) = (envelope.id.clone(), envelope.deadline);
             state.callers.insert(offset, Caller { request, address: call.reply_to, deadline });
         }
@@ -291,7 +291,7 @@ impl Settle for Partition {
     async fn dead_letter(&self, tag: u64, letter: &DeadLetter) -> Result<()> {
         let (topic, partition) = &self.id;
         let record = self.broker.wire.dead_letter(&format!("{topic}:{partition}:{tag}"), letter);
-        let place = Place::DeadLetters(self.broker.identity.service.clone());
+        let place = self.broker.wire.names.dead_letters(&self.broker.identity.service);
         self.broker.write(place, record).await.map(drop)
     }
 }

@@ -1,5 +1,6 @@
 //! The Kafka transport on a real broker.
 
+mod asena;
 mod configuration;
 mod conformance;
 mod external;
