@@ -7,7 +7,7 @@ use std::{env, process::Stdio, time::Duration};
 
 use postroad::{
     App, AppBuilder, BoxError, Client, HandlerError, Json, Router,
-    outbox::{EmitWithin, Inbox, Outbox},
+    outbox::{EmitWithin, Inbox, Outbox, sqlx},
 };
 use serde::{Deserialize, Serialize};
 use tokio::{

@@ -18,4 +18,6 @@ pub use inbox::Inbox;
 pub use outbox::Outbox;
 pub use relay::Relay;
 pub use schema::MIGRATIONS;
+/// The version of sqlx whose pools and transactions the outbox takes.
+pub use sqlx;
 pub use status::{OutboxStatus, ParkedRow};

@@ -1,4 +1,6 @@
-#![doc = include_str!("../../../docs/writing-a-transport.md")]
+//! A NATS JetStream transport: the worked example of `docs/writing-a-transport.md`.
+
+#![cfg_attr(doctest, doc = include_str!("../../../docs/writing-a-transport.md"))]
 
 mod calls;
 mod events;
