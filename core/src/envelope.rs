@@ -100,9 +100,10 @@ impl Envelope {
         self.body().len() + self.key.as_ref().map_or(0, Bytes::len) + self.headers.size()
     }
 
-    /// Refuses a message that is over a limit or has a misnamed header.
+    /// Refuses a message that is over a limit or has an empty id or a misnamed header.
     pub fn check(&self, max_size: usize) -> Result<()> {
         check_size("the key", self.key.as_ref().map_or(0, Bytes::len), Self::MAX_KEY_LEN)?;
+        self.id.check()?;
         self.headers.check()?;
         check_size("the message, headers included,", self.size(), max_size)
     }

@@ -4,6 +4,8 @@ use std::{fmt, sync::Arc};
 
 use uuid::Uuid;
 
+use crate::{Error, ErrorKind, Result, envelope::check_size};
+
 /// A message's id, which stays the same through resends, retries and replay.
 ///
 /// Postroad makes version 7 UUIDs. Other producers' ids are kept as the text that they are.
@@ -17,6 +19,9 @@ enum Repr {
 }
 
 impl MessageId {
+    /// The longest id that can be sent, in bytes.
+    pub const MAX_LEN: usize = 1024;
+
     pub(crate) fn generate(unix_millis: u64) -> Self {
         let nanos = (unix_millis % 1000) as u32 * 1_000_000;
         Uuid::new_v7(uuid::Timestamp::from_unix(uuid::NoContext, unix_millis / 1000, nanos)).into()
@@ -27,6 +32,17 @@ impl MessageId {
         match self.0 {
             Repr::Uuid(uuid) => Some(uuid),
             Repr::Text(_) => None,
+        }
+    }
+
+    /// Receivers would take all events with an empty id for repeats of one.
+    pub(crate) fn check(&self) -> Result<()> {
+        match &self.0 {
+            Repr::Uuid(_) => Ok(()),
+            Repr::Text(text) if text.is_empty() => {
+                Err(Error::new(ErrorKind::InvalidPayload, "the message id is empty"))
+            }
+            Repr::Text(text) => check_size("the message id", text.len(), Self::MAX_LEN),
         }
     }
 }
@@ -57,9 +73,13 @@ impl fmt::Display for MessageId {
     }
 }
 
+// For logs. A foreign producer's id is any text, which must not pass for more lines of them.
 impl fmt::Debug for MessageId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
+        match &self.0 {
+            Repr::Uuid(_) => fmt::Display::fmt(self, f),
+            Repr::Text(text) => fmt::Display::fmt(&text.escape_debug(), f),
+        }
     }
 }
 

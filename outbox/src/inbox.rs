@@ -92,7 +92,7 @@ impl Ledger {
         self.sweep_if_due();
         let mut transaction = self.pool.begin().await.map_err(failed)?;
         if sql::execute(&mut *transaction, self.record(&message)?).await? == 0 {
-            tracing::debug!(id = %message.envelope().id, handler = %self.name, "skipped a duplicate");
+            tracing::debug!(id = ?message.envelope().id, handler = %self.name, "skipped a duplicate");
             return match message.route().kind {
                 RouteKind::Event => Ok(Bytes::new()),
                 RouteKind::Request => Err(HandlerError::new(

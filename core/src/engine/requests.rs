@@ -164,7 +164,7 @@ impl Dispatcher {
                     let (id, subject) = (&envelope.id, &envelope.subject);
                     let handler = self.route.route.name.as_str();
                     let error = failure.to_string();
-                    tracing::error!(%id, %subject, handler, error, "a request handler failed");
+                    tracing::error!(?id, %subject, handler, error, "a request handler failed");
                     let why = format_args!("the handler failed; its log has message {id}");
                     Error::new(ErrorKind::HandlerError, why)
                 }

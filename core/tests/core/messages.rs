@@ -72,6 +72,22 @@ fn an_id_keeps_its_spelling() {
 }
 
 #[test]
+fn an_id_is_logged_on_one_line() {
+    assert_eq!(format!("{:?}", MessageId::from("1\nERROR \x1b[2J")), r"1\nERROR \u{1b}[2J");
+}
+
+#[test]
+fn an_id_that_is_empty_or_too_long_is_refused() {
+    let check = |length| {
+        let id = "a".repeat(length).as_str().into();
+        let envelope = Envelope::received(id, "a".parse().unwrap(), "".into(), 0, None);
+        envelope.check(100_000).err().map(|error| error.kind())
+    };
+    let expected = [Some(ErrorKind::InvalidPayload), None, None, Some(ErrorKind::TooLarge)];
+    assert_eq!([0, 1, 1024, 1025].map(check), expected);
+}
+
+#[test]
 fn headers_keep_order_repeats_and_nulls_and_hide_their_values() {
     let mut headers = Headers::new();
     headers.append("a", Some("secret".into()));

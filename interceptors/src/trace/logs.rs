@@ -1,10 +1,10 @@
 //! The span that puts a message's id on its handler's logs.
 
-use std::{fmt, future::poll_fn};
+use std::future::poll_fn;
 
 use bytes::Bytes;
 use futures::{FutureExt, future::lazy};
-use postroad_core::{BoxError, Inbound, Message, MessageId, Stack};
+use postroad_core::{BoxError, Inbound, Message, Stack};
 use tower::{Layer, Service};
 use tracing::{Span, level_filters::LevelFilter};
 
@@ -19,25 +19,7 @@ pub(super) fn message_span(message: &Inbound) -> Span {
     if !has_subscriber() {
         return Span::none();
     }
-    tracing::error_span!(target: "postroad::message", "message", id = %LoggedId::of(message))
-}
-
-/// A foreign producer's id is any text, which must not pass for more lines of the log.
-pub(super) struct LoggedId<'a>(&'a MessageId);
-
-impl<'a> LoggedId<'a> {
-    pub fn of(message: &'a Inbound) -> Self {
-        Self(&message.envelope().id)
-    }
-}
-
-impl fmt::Display for LoggedId<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0.as_uuid() {
-            Some(_) => self.0.fmt(f),
-            None => self.0.to_string().escape_debug().fmt(f),
-        }
-    }
+    tracing::error_span!(target: "postroad::message", "message", id = ?message.envelope().id)
 }
 
 /// Passes `message` down the stack at the first poll, so that a span is entered once for both.

@@ -87,7 +87,7 @@ impl Write {
             // The call has run, so it is done even if its reply is lost.
             (Content::Reply(id, _, request, tag), outcome) => {
                 if let Err(error) = outcome {
-                    tracing::warn!(%id, "a reply could not be written: {error}");
+                    tracing::warn!(?id, "a reply could not be written: {error}");
                 }
                 request.done(*tag);
             }

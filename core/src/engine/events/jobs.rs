@@ -143,7 +143,7 @@ impl Dispatcher {
         let Envelope { id, subject, .. } = &*self.events[event].envelope;
         let handler = route.route.name.as_str();
         tracing::warn!(
-            %id, %subject, handler, attempt, error = error.to_string(),
+            ?id, %subject, handler, attempt, error = error.to_string(),
             "an event handler failed, and runs again in {wait:.1?}",
         );
         if self.may_start(event, Instant::now()) {
@@ -175,7 +175,7 @@ impl Dispatcher {
         };
         let Envelope { id, subject, .. } = &letter.envelope;
         tracing::error!(
-            %id, %subject, handler = letter.handler.as_deref(), attempts = letter.attempts,
+            ?id, %subject, handler = letter.handler.as_deref(), attempts = letter.attempts,
             error = letter.error, "an event becomes a dead letter",
         );
         let (settler, tag) = event.receipt.parts();

@@ -14,7 +14,7 @@ use super::{
     scope::{Ending, Scope},
     w3c,
 };
-use crate::trace::logs::{LoggedId, has_subscriber, message_span};
+use crate::trace::logs::{has_subscriber, message_span};
 
 /// The inbound layer of [`Tracing`](super::Tracing).
 #[derive(Clone, Debug)]
@@ -76,7 +76,7 @@ impl<'a> Attempt<'a> {
         let log_span = tracing::error_span!(
             target: "postroad::trace",
             "message",
-            id = %LoggedId::of(self.message),
+            id = ?self.message.envelope().id,
             otel.name = self.span_name(),
             otel.kind = "consumer",
         );
