@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use super::{Lease, Reply};
-use crate::{Envelope, Result};
+use crate::{Envelope, Error, ErrorKind, Result};
 
 /// A message on its way from a transport to the engine. Dropping it means redelivery.
 #[derive(Debug)]
@@ -88,11 +88,15 @@ pub trait Settle: Send + Sync + 'static {
     /// Gives the message back at no attempt's cost. `None` leaves its progress as it was.
     fn release(&self, tag: u64, progress: Option<Progress>);
 
-    /// Stores the event's progress soon, so that it survives a takeover.
-    fn note(&self, tag: u64, progress: Progress);
+    /// Stores the event's progress soon, so that it survives a takeover. By default it does not.
+    fn note(&self, _tag: u64, _progress: Progress) {}
 
     /// Returns once the broker has the event's progress, and every earlier `done`.
-    async fn record(&self, tag: u64, progress: Progress) -> Result<()>;
+    ///
+    /// Only a transport that counts [`takeovers`](Delivery::takeovers) needs it.
+    async fn record(&self, _tag: u64, _progress: Progress) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, "this transport stores no progress"))
+    }
 
     /// Returns once the broker has the dead letter. The engine tries again after an error.
     async fn dead_letter(&self, tag: u64, letter: &DeadLetter) -> Result<()>;

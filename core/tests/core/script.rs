@@ -186,8 +186,6 @@ impl Settle for Stream {
         self.settle(tag, Settled::Released(progress));
     }
 
-    fn note(&self, _: u64, _: Progress) {}
-
     async fn record(&self, _: u64, _: Progress) -> Result<()> {
         self.script.write(|_| {})
     }

@@ -154,12 +154,6 @@ impl Settle for Caller {
 
     fn done(&self, _: u64) {}
 
-    fn note(&self, _: u64, _: Progress) {}
-
-    async fn record(&self, _: u64, _: Progress) -> Result<()> {
-        Err(Error::new(ErrorKind::Unsupported, "a call has no progress"))
-    }
-
     async fn dead_letter(&self, _: u64, _: &DeadLetter) -> Result<()> {
         Err(Error::new(ErrorKind::Unsupported, "a call makes no dead letter"))
     }

@@ -13,7 +13,7 @@ use async_nats::{
 use futures::{StreamExt, TryFutureExt};
 use parking_lot::Mutex;
 use postroad_core::{
-    Counter, Envelope, Error, ErrorKind, Result, StartFrom, async_trait,
+    Counter, Envelope, Result, StartFrom, async_trait,
     transport::{DeadLetter, Feed, Lease, Progress, Receipt, Reply, Settle},
 };
 use tokio::time::{Instant, sleep};
@@ -223,11 +223,5 @@ impl Settle for Hold {
 
     fn reply(&self, tag: u64, _: Reply) {
         self.done(tag);
-    }
-
-    fn note(&self, _: u64, _: Progress) {}
-
-    async fn record(&self, _: u64, _: Progress) -> Result<()> {
-        Err(Error::new(ErrorKind::Unsupported, "NATS stores no progress"))
     }
 }
