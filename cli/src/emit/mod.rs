@@ -79,8 +79,8 @@ fn key_in(json: &[u8], field: &str) -> Result<Bytes> {
     let fields: BTreeMap<String, &RawValue> = serde_json::from_slice(json).unwrap_or_default();
     let key = fields.get(field).map(|value| value.get()).and_then(|value| match value.as_bytes() {
         [b'"', ..] => serde_json::from_str::<String>(value).ok(),
-        [b'{' | b'[' | b'n', ..] => None,
-        _ => Some(value.into()),
+        [b'-' | b'0'..=b'9', ..] => Some(value.into()),
+        _ => None,
     });
     key.map(Bytes::from).ok_or_else(|| {
         let why = format_args!("the value has no string or number in its key field {field:?}");
