@@ -1,4 +1,51 @@
 //! Events and request/reply calls between services, over Redis Streams, Kafka or memory.
+//!
+//! Handlers are async functions. A [`Router`] puts them under subjects, an [`App`] runs them on a
+//! broker, and a [`Client`] emits and calls. On each broker an event is handled at least once,
+//! retried when it fails, and kept as a dead letter after its last attempt.
+//!
+//! ```
+//! use postroad::{App, Client, HandlerError, Json, Router};
+//!
+//! async fn create(client: Client, Json(item): Json<String>) -> Result<Json<u64>, HandlerError> {
+//!     client.emit("order.created", &item).await?;
+//!     Ok(Json(1001))
+//! }
+//!
+//! #[tokio::main]
+//! async fn main() -> postroad::Result<()> {
+//!     let app = App::builder("orders")
+//!         .transport(postroad::transport("memory://")?) // or redis://…, kafka://…
+//!         .routes(Router::new().request("order.create", create))
+//!         .start()
+//!         .await?;
+//!     assert_eq!(app.client().send::<u64>("order.create", "tea").await?, 1001);
+//!     app.shutdown().await // A service would call `run_until_signal`.
+//! }
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | Write a handler | [`Handler`], [`Context`], [`HandlerError`], [`batch`] |
+//! | Send and route by type | [`Event`], [`Request`] |
+//! | Change limits and timings | [`AppBuilder`], [`Settings`] |
+//! | Wrap messages in a layer | [`from_fn`], [`Inbound`], [`Outbound`] |
+//! | Test with no server | [`testing`] |
+//! | Watch and mend a running system | [`Monitor`], [`Admin`] |
+//! | Add a broker | [`mod@transport`] |
+//!
+//! Routes, retries and dead letters are logged through `tracing`, so install a subscriber.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `redis` (default) | The Redis Streams transport |
+//! | `kafka` | The Kafka transport, which builds librdkafka |
+//! | `outbox` | The PostgreSQL outbox and inbox |
+//! | `http` | Health and metrics endpoints |
+//! | `otel` | OpenTelemetry tracing |
+//! | `asyncapi` | AsyncAPI documents |
 
 mod admin;
 mod app;
@@ -19,18 +66,18 @@ pub use signal::stop_signal;
 
 pub use postroad_core::{
     Attempts, Backoff, BoxError, Bytes, Call, Client, Component, Context, Counter, Counters, Emit,
-    Envelope, Error, ErrorKind, Extension, FromMessage, FromPayload, FromRef, HandlerError,
-    Headers, Inbound, IntoPayload, IntoReply, Json, MessageId, Outbound, OutboundKind, PartialEmit,
-    Pattern, Result, Settings, StartFrom, State, Subject, async_trait, transport,
+    Envelope, Error, ErrorKind, Event, Extension, FromMessage, FromPayload, FromRef, HandlerError,
+    Headers, Inbound, IntoPayload, IntoReply, Json, Measurement, MeasurementKind, MessageId,
+    Outbound, OutboundKind, PartialEmit, Pattern, Request, Result, Schema, Settings, Staged,
+    StartFrom, State, Subject, async_trait, subject, transport,
 };
-pub use postroad_core::{Event, Request, Schema, subject};
 #[cfg(feature = "asyncapi")]
 pub use postroad_interceptors::AsyncApi;
 #[cfg(feature = "otel")]
 pub use postroad_interceptors::Tracing;
 pub use postroad_interceptors::{
-    BreakerSettings, BreakerState, BreakerStatus, Endpoint, Handler, Next, Router, Routes,
-    absolute, batch, from_fn,
+    BreakerSettings, BreakerState, BreakerStatus, Endpoint, Handler, MessageLayer, Next, Router,
+    Routes, absolute, batch, from_fn,
 };
 
 #[cfg(feature = "kafka")]
