@@ -87,7 +87,6 @@ impl Ledger {
         mut message: Inbound,
         next: Next<Inbound>,
     ) -> Result<Bytes, HandlerError> {
-        self.check_name(&message)?;
         self.migrated.get_or_try_init(|| schema::migrate(&self.pool)).await?;
         self.sweep_if_due();
         let mut transaction = self.pool.begin().await.map_err(failed)?;
@@ -106,16 +105,6 @@ impl Ledger {
         let reply = next.run(message).await?;
         commit(lent).await?;
         Ok(reply)
-    }
-
-    /// Two routes under one name would each take the other's events for duplicates. The router
-    /// tells them apart by changing their names.
-    fn check_name(&self, message: &Inbound) -> Result<(), String> {
-        let (name, route) = (&self.name, &message.route().name);
-        if name == route {
-            return Ok(());
-        }
-        Err(format!("the inbox name {name:?} is shared or changed by {route:?}: use one per route"))
     }
 
     /// The insert waits for another replica that has the same message, until that one commits or

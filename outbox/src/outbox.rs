@@ -50,14 +50,14 @@ impl Outbox {
     /// Makes `handler` take effect once for each message id: see [`Inbox`](crate::Inbox).
     ///
     /// `name` is stored with each id and names the handler. Keep it the same from one release to
-    /// the next, and use it for one route only.
+    /// the next. An app that uses it for two routes does not start.
     pub fn once<T, S, H: Handler<T, S>>(
         &self,
         name: impl AsRef<str>,
         handler: H,
     ) -> Endpoint<S, H::Signature> {
         let layer = inbox::layer(self.pool.clone(), name.as_ref(), self.inbox_retention);
-        handler.named(name).layer(layer)
+        handler.layer(layer).recorded_as(name)
     }
 
     /// How long handlers made by [`once`](Self::once) from now on remember an id. Default: 7 days.

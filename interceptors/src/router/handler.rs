@@ -63,6 +63,7 @@ type Bind<S> = Arc<dyn Fn(&S) -> Stack<Inbound> + Send + Sync>;
 pub struct Endpoint<S, G = ()> {
     bind: Bind<S>,
     pub(super) name: Option<SmolStr>,
+    pub(super) record_name: Option<SmolStr>,
     pub(super) settings: RouteSettings,
     pub(super) layers: Layers<Inbound>,
     pub(super) contract: Option<Contract>,
@@ -76,6 +77,14 @@ impl<S, G> Clone for Endpoint<S, G> {
 }
 
 impl<S, G> Endpoint<S, G> {
+    /// Names a handler whose layer stores records under `name`, as an inbox does. A router that has
+    /// the name on two routes does not resolve, since each would take the other's records for its own.
+    #[must_use]
+    pub fn recorded_as(self, name: impl AsRef<str>) -> Self {
+        let name = Some(SmolStr::new(name));
+        Self { name: name.clone(), record_name: name, ..self }
+    }
+
     pub(super) fn with_signature<G2>(&self) -> Endpoint<S, G2> {
         self.rebound(Arc::clone(&self.bind))
     }
@@ -84,6 +93,7 @@ impl<S, G> Endpoint<S, G> {
         Endpoint {
             bind,
             name: self.name.clone(),
+            record_name: self.record_name.clone(),
             settings: self.settings.clone(),
             layers: self.layers.clone(),
             contract: self.contract.clone(),
@@ -98,8 +108,8 @@ impl<S> Endpoint<S> {
         let path = type_name::<F>();
         let name = path.split('<').next().and_then(|path| path.rsplit("::").next());
         let name = name.filter(|name| !name.is_empty() && !path.ends_with('}')).map(SmolStr::new);
-        let (settings, layers, contract, signature) = Default::default();
-        Self { bind: Arc::new(bind), name, settings, layers, contract, signature }
+        let (record_name, settings, layers, contract, signature) = Default::default();
+        Self { bind: Arc::new(bind), name, record_name, settings, layers, contract, signature }
     }
 
     fn set<G>(mut self, change: impl FnOnce(&mut Self)) -> Endpoint<S, G> {

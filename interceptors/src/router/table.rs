@@ -28,6 +28,7 @@ impl RouteTable {
         let mut routes = Vec::new();
         let mut handlers = HashMap::default();
         let mut requests = HashMap::default();
+        let mut recorded = HashMap::default();
         for Entry { kind, name, transport, endpoint, .. } in entries {
             let transport = transport.unwrap_or(SmolStr::new_inline(DEFAULT_TRANSPORT));
             if kind == RouteKind::Request && name.text.contains('*') {
@@ -46,6 +47,14 @@ impl RouteTable {
                 return Err(misrouted(format!(
                     "request {pattern} has two handlers, {first} and {name}: remove one, or use \
                      `inherit` to let one replace the other"
+                )));
+            }
+            if let Some(name) = &endpoint.record_name
+                && let Some(first) = recorded.insert(name.clone(), pattern.clone())
+            {
+                return Err(misrouted(format!(
+                    "the routes {first} and {pattern} both record their messages as {name:?}: give \
+                     each a name of its own"
                 )));
             }
             let id = RouteId::unique();

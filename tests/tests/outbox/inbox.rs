@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use postroad::{
-    Client, Context, HandlerError, Router,
+    Client, Context, Handler, HandlerError, Router,
     outbox::{EmitWithin, Inbox},
 };
 use postroad_testbed::eventually_async;
@@ -47,12 +47,13 @@ async fn writes_record_and_emits_commit_together_once() {
 }
 
 #[tokio::test]
-async fn a_name_on_two_routes_fails_and_skips_nothing() {
+async fn a_name_on_two_routes_fails_the_start() {
     let shop = Shop::new().await;
     let once = || shop.outbox.once("same", || async {});
-    let routes = Router::new().request("a", once()).request("b", once());
-    let app = shop.app("orders").routes(routes).start().await.unwrap();
-    assert_eq!(app.client().send::<()>("a", ()).await.unwrap_err().code(), "HANDLER_ERROR");
+    let routes = Router::new().event("a", once());
+    let more = Router::new().event("b", once().named("other"));
+    let error = shop.app("orders").routes(routes).routes(more).start().await.unwrap_err();
+    assert!(error.message().contains(r#"a and b both record their messages as "same""#), "{error}");
 }
 
 #[tokio::test]
