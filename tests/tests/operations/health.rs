@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use postroad::{BreakerSettings, HandlerError, Router, memory::MemoryBroker};
-use postroad_testbed::{Port, eventually_async};
+use postroad_testbed::{Port, eventually, eventually_async};
 use serde_json::{Value, json};
 use tokio::{
     io::AsyncWriteExt,
@@ -53,8 +53,9 @@ async fn the_server_is_first_up_and_last_down() {
     stuck_client.write_all(b"GET /healthz HT").await.unwrap();
     app.client().emit("work", ()).await.unwrap();
     running.notified().await;
+    let monitor = app.monitor();
     let stopping = tokio::spawn(app.shutdown_within(Duration::from_secs(90)));
-    tokio::task::yield_now().await;
+    eventually("the stop begins", || !monitor.health().is_ready()).await;
     assert_live_but_not_ready(address, "stopping").await.unwrap();
     finish.notify_one();
     stopping.await.unwrap().unwrap();

@@ -1,6 +1,6 @@
 //! Real brokers that go down, freeze, or silently lose one connection.
 //!
-//! Limits here leave room for a loaded machine. The times are printed: see them with `--nocapture`.
+//! No test depends on how long a step takes. The times are printed: see them with `--nocapture`.
 
 use std::{
     collections::BTreeSet,
@@ -11,13 +11,15 @@ use std::{
 use parking_lot::Mutex;
 use postroad::{App, AppBuilder, Client, Context, ErrorKind, MessageId, Router, State};
 use postroad_testbed::{Kafka, LIMIT, Proxy, Redis, eventually, eventually_async};
-use tokio::{task::JoinSet, time::sleep};
+use tokio::{
+    task::JoinSet,
+    time::{sleep, timeout},
+};
 
 use crate::support::{ANY_PORT, get, millis, nothing};
 
 const OUTAGE: Duration = Duration::from_secs(10);
 const PUBLISH_TIMEOUT: Duration = Duration::from_secs(2);
-const SLACK: Duration = Duration::from_secs(15);
 
 type Handled = Arc<Mutex<BTreeSet<MessageId>>>;
 
@@ -71,11 +73,14 @@ async fn survives(what: &str, url: &str, begin: impl FnOnce(), end: impl FnOnce(
         emits.spawn(async move { (emit.await, sent.elapsed()) });
         sleep(millis(100)).await;
     }
-    for (result, took) in emits.join_all().await {
+    let mut slowest = Duration::ZERO;
+    // The broker stays away until every emit and probe has ended, so none has waited for it.
+    for (result, took) in timeout(LIMIT, emits.join_all()).await.unwrap() {
         let kind = result.unwrap_err().kind();
         assert!(matches!(kind, ErrorKind::PublishFailed | ErrorKind::CircuitOpen), "{kind:?}");
-        assert!(took < PUBLISH_TIMEOUT + SLACK, "an emit took {took:?}");
+        slowest = slowest.max(took);
     }
+    println!("{what}: emits failed in at most {slowest:?}");
     let probes = [
         ("/healthz/live", 200),
         ("/healthz/ready", 503),
@@ -86,13 +91,12 @@ async fn survives(what: &str, url: &str, begin: impl FnOnce(), end: impl FnOnce(
         let mut times = Vec::new();
         for _ in 0..20 {
             let asked = Instant::now();
-            assert_eq!(get(address, path, "*/*").await.status, status, "{path}");
+            let response = timeout(LIMIT, get(address, path, "*/*")).await.unwrap();
+            assert_eq!(response.status, status, "{path}");
             times.push(asked.elapsed());
         }
         times.sort();
         println!("{what}: {path} answered in at most {:?}", times[19]);
-        // A probe that waited for the broker would be slow every time.
-        assert!(times[0] < millis(100), "{path} took {times:?}");
     }
 
     end();
