@@ -1,143 +1,179 @@
-//! Measures the outbox's relay on default settings, with 200-byte rows.
+//! Measures the outbox's relay on default settings, with 200-byte rows, on servers of its own.
 //!
-//! Give it a database and a broker of its own: `seed`, then `bare` or `relay`, drains a backlog.
+//! `cargo run --release -p postroad-benches --bin outbox`
 
 use std::time::{Duration, Instant};
 
-use clap::{Parser, Subcommand};
+use clap::{Parser, ValueEnum};
 use nix::sys::resource::{UsageWho, getrusage};
 use postroad::{App, AppBuilder, BoxError, Router, outbox::Outbox};
-use sqlx::{PgPool, Row};
+use postroad_testbed::{Postgres, Redis};
+use sqlx::{AssertSqlSafe, PgPool, Row};
 use tokio::{sync::mpsc, time::sleep};
 
 type Result<T = ()> = std::result::Result<T, BoxError>;
 
+const SERVICE: &str = "bench";
 const TIME_LIMIT: Duration = Duration::from_secs(600);
 
+/// Measures the outbox's relay, with a PostgreSQL and a Redis that it starts.
 #[derive(Parser)]
 struct Arguments {
-    #[arg(long, env = "DATABASE_URL", hide_env_values = true)]
-    database_url: String,
-    /// The broker.
-    #[arg(long, env = "POSTROAD_URL", hide_env_values = true)]
-    url: String,
-    #[arg(long, default_value = "bench")]
-    service: String,
-    #[command(subcommand)]
-    command: Command,
+    /// What to measure [default: all]
+    parts: Vec<Part>,
+    /// Relay to this broker, and leave the events in its namespaces `outbox-bench-*`
+    #[arg(long)]
+    url: Option<String>,
 }
 
-#[derive(Subcommand)]
-enum Command {
-    /// Inserts a backlog, spread over this many keys; 0 for none.
-    Seed { rows: i32, keys: i32 },
-    /// Selects and deletes the backlog in batches, and sends nothing.
-    Bare,
-    /// Relays the backlog.
-    Relay,
-    /// Times single rows from commit to handler, with about this pause before each.
-    Latency { rows: usize, pause_ms: u64 },
-    /// Counts an idle relay's queries, as transactions in the database's statistics.
-    Idle { seconds: u64 },
+#[derive(Clone, Copy, ValueEnum)]
+enum Part {
+    /// 100,000 rows over 1,000 keys, beside a bare SQL loop
+    Backlog,
+    /// The same with a million rows
+    Million,
+    /// 100,000 rows of one key, beside the bare loop
+    OneKey,
+    /// From commit to handler, at ten rows a second and after idle spells
+    Latency,
+    /// An idle relay's queries
+    Idle,
 }
 
 #[tokio::main]
 async fn main() -> Result {
-    let Arguments { database_url, url, service, command } = Arguments::parse();
-    let outbox = Outbox::connect(&database_url).await?;
-    outbox.migrate().await?;
-    let app = App::builder(&service).transport(postroad::transport(&url)?);
-    let (app, pool) = (app.namespace("outbox-bench").component(outbox.relay()), outbox.pool());
-    let run = async {
-        match command {
-            Command::Seed { rows, keys } => insert(pool, &service, rows, keys).await,
-            Command::Bare => bare(pool, &service).await,
-            Command::Relay => relay(app, &outbox, &service).await,
-            Command::Latency { rows, pause_ms } => {
-                latency(app, pool, &service, rows, Duration::from_millis(pause_ms)).await
-            }
-            Command::Idle { seconds } => idle(app, pool, Duration::from_secs(seconds)).await,
-        }
-    };
-    tokio::time::timeout(TIME_LIMIT, run).await?
-}
-
-async fn insert(pool: &PgPool, service: &str, rows: i32, keys: i32) -> Result {
-    let insert = "INSERT INTO postroad_outbox (service, subject, key, payload)
-        SELECT $1, $1 || '.row', n % nullif($3, 0), repeat('x', 200) FROM generate_series(1, $2) n";
-    sqlx::query(insert).bind(service).bind(rows).bind(keys).execute(pool).await?;
+    let Arguments { parts, url } = Arguments::parse();
+    let (postgres, redis) = (Postgres::with_args(["-c", "fsync=on"]), Redis::start());
+    let bench = Bench { postgres, url: url.unwrap_or_else(|| redis.url()) };
+    for &part in if parts.is_empty() { Part::value_variants() } else { &parts } {
+        tokio::time::timeout(TIME_LIMIT, bench.measure(part)).await??;
+    }
     Ok(())
 }
 
-async fn bare(pool: &PgPool, service: &str) -> Result {
-    const SELECT: &str = "SELECT seq, id, subject, key, payload FROM postroad_outbox
-        WHERE service = $1 AND transport = 'default' AND due_at IS NULL AND parked_reason IS NULL
-        AND seq > $2 ORDER BY seq LIMIT 2000";
-    const DELETE: &str = "DELETE FROM postroad_outbox
-        WHERE service = $1 AND transport = 'default' AND due_at IS NULL AND parked_reason IS NULL
-        AND seq = ANY ($2)";
-    let mut connection = pool.acquire().await?;
-    let by_index = "SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off";
-    sqlx::raw_sql(by_index).execute(&mut *connection).await?;
-    let (started, mut done, mut cursor) = (Instant::now(), 0, 0_i64);
-    loop {
-        let rows = sqlx::query(SELECT).bind(service).bind(cursor).fetch_all(&mut *connection);
-        let seqs: Vec<i64> = rows.await?.iter().map(|row| row.get(0)).collect();
-        let Some(&last) = seqs.last() else { break };
-        sqlx::query(DELETE).bind(service).bind(&seqs).execute(&mut *connection).await?;
-        (done, cursor) = (done + seqs.len() as u64, last);
-    }
-    report_rate("bare", done, started)
+struct Bench {
+    postgres: Postgres,
+    url: String,
 }
 
-async fn relay(app: AppBuilder, outbox: &Outbox, service: &str) -> Result {
+impl Bench {
+    async fn measure(&self, part: Part) -> Result {
+        match part {
+            Part::Backlog => self.backlog(100_000, 1000).await,
+            Part::Million => self.backlog(1_000_000, 1000).await,
+            Part::OneKey => self.backlog(100_000, 1).await,
+            Part::Latency => {
+                for (rows, pause_ms) in [(100, 100), (7, 3000)] {
+                    let (app, outbox) = self.site().await?;
+                    latency(app, outbox.pool(), rows, Duration::from_millis(pause_ms)).await?;
+                }
+                Ok(())
+            }
+            Part::Idle => {
+                let (app, outbox) = self.site().await?;
+                idle(app, outbox.pool(), Duration::from_secs(20)).await
+            }
+        }
+    }
+
+    /// An app with a relay, on a new database and in a new namespace.
+    async fn site(&self) -> Result<(AppBuilder, Outbox)> {
+        let outbox = Outbox::connect(&self.postgres.database().url()).await?;
+        outbox.migrate().await?;
+        let namespace = format!("outbox-bench-{}", std::time::UNIX_EPOCH.elapsed()?.as_millis());
+        let app = App::builder(SERVICE).transport(postroad::transport(&self.url)?);
+        Ok((app.namespace(namespace).component(outbox.relay()), outbox))
+    }
+
+    /// Each side drains a new table that has no statistics, after a checkpoint.
+    async fn backlog(&self, rows: i32, keys: i32) -> Result {
+        let seeded = async || -> Result<_> {
+            let (app, outbox) = self.site().await?;
+            insert(outbox.pool(), rows, keys).await?;
+            sqlx::raw_sql("CHECKPOINT").execute(outbox.pool()).await?;
+            Ok((app, outbox))
+        };
+        let (_, outbox) = seeded().await?;
+        let bare = f64::from(rows) / bare(outbox.pool()).await?.as_secs_f64();
+        sqlx::raw_sql("DROP TABLE postroad_outbox").execute(outbox.pool()).await?;
+        let (app, outbox) = seeded().await?;
+        let relay = f64::from(rows) / relay(app, &outbox).await?.as_secs_f64();
+        sqlx::raw_sql("DROP TABLE postroad_outbox").execute(outbox.pool()).await?;
+        let resident = getrusage(UsageWho::RUSAGE_SELF)?.max_rss() as f64 * 1024.0 / 1e6;
+        println!(
+            "{rows} rows, {keys} keys: bare {bare:.0} a second, relay {relay:.0} ({:.0}%), \
+             at most {resident:.0} MB resident",
+            100.0 * relay / bare
+        );
+        Ok(())
+    }
+}
+
+async fn insert(pool: &PgPool, rows: i32, keys: i32) -> Result {
+    let insert = "INSERT INTO postroad_outbox (service, subject, key, payload)
+        SELECT $1, $1 || '.row', n % $3, repeat('x', 200) FROM generate_series(1, $2) n";
+    sqlx::query(insert).bind(SERVICE).bind(rows).bind(keys).execute(pool).await?;
+    Ok(())
+}
+
+/// Selects and deletes in batches, and sends nothing. Like the relay it goes by ranges of the index,
+/// plans each query anew and does not wait for the disk.
+async fn bare(pool: &PgPool) -> Result<Duration> {
+    const SETTINGS: &str = "SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off;
+        SET synchronous_commit = off";
+    let mut connection = pool.acquire().await?;
+    sqlx::raw_sql(SETTINGS).execute(&mut *connection).await?;
+    let (started, mut cursor) = (Instant::now(), 0_i64);
+    loop {
+        let rest = format!(
+            "FROM postroad_outbox WHERE service = '{SERVICE}' AND transport = 'default'
+             AND due_at IS NULL AND parked_reason IS NULL AND seq > {cursor}"
+        );
+        let select =
+            format!("SELECT seq, id, subject, key, payload {rest} ORDER BY seq LIMIT 2000");
+        let rows = sqlx::raw_sql(AssertSqlSafe(select)).fetch_all(&mut *connection).await?;
+        let Some(last) = rows.last() else { return Ok(started.elapsed()) };
+        cursor = last.get(0);
+        let delete = format!("DELETE {rest} AND seq <= {cursor}");
+        sqlx::raw_sql(AssertSqlSafe(delete)).execute(&mut *connection).await?;
+    }
+}
+
+/// The time includes the app's start.
+async fn relay(app: AppBuilder, outbox: &Outbox) -> Result<Duration> {
     const LAST: &str = "SELECT seq FROM postroad_outbox WHERE service = $1
         AND transport = 'default' AND due_at IS NULL AND parked_reason IS NULL AND seq >= $2
         ORDER BY seq DESC LIMIT 1";
     let last_from = |seq: i64| {
-        sqlx::query_scalar::<_, i64>(LAST).bind(service).bind(seq).fetch_optional(outbox.pool())
+        sqlx::query_scalar::<_, i64>(LAST).bind(SERVICE).bind(seq).fetch_optional(outbox.pool())
     };
-    let rows = outbox.status(Some(service)).await?[0].pending;
-    let last = last_from(0).await?.ok_or("seed a backlog first")?;
+    let last = last_from(0).await?.ok_or("there is no backlog")?;
     let started = Instant::now();
     let app = app.start().await?;
     while last_from(last).await?.is_some() {
         sleep(Duration::from_millis(20)).await;
     }
-    report_rate("relay", rows, started)?;
+    let took = started.elapsed();
     app.shutdown().await?;
-    let left = &outbox.status(Some(service)).await?[0];
-    if left.pending + left.parked > 0 { Err(format!("{left:?}").into()) } else { Ok(()) }
-}
-
-fn report_rate(what: &str, rows: u64, started: Instant) -> Result {
-    let rate = rows as f64 / started.elapsed().as_secs_f64();
-    let resident = getrusage(UsageWho::RUSAGE_SELF)?.max_rss() as f64 * 1024.0 / 1e6;
-    println!("{what}: {rows} rows, {rate:.0} a second, at most {resident:.0} MB resident");
-    Ok(())
+    let left = &outbox.status(Some(SERVICE)).await?[0];
+    if left.pending + left.parked > 0 { Err(format!("{left:?}").into()) } else { Ok(took) }
 }
 
 /// The rows come from plain SQL, so nothing tells the relay of them. The clock starts before the insert.
-async fn latency(
-    app: AppBuilder,
-    pool: &PgPool,
-    service: &str,
-    rows: usize,
-    pause: Duration,
-) -> Result {
+async fn latency(app: AppBuilder, pool: &PgPool, rows: usize, pause: Duration) -> Result {
     let (sender, mut handled) = mpsc::unbounded_channel();
     let handler = move || async move { sender.send(Instant::now()) };
-    let routes = Router::new().event(format!("{service}.row"), handler);
+    let routes = Router::new().event(format!("{SERVICE}.row"), handler);
     let app = app.routes(routes).start_from(postroad::StartFrom::Now).start().await?;
     // The first row makes the stream or topic, and is not timed.
-    insert(pool, service, 1, 1).await?;
+    insert(pool, 1, 1).await?;
     handled.recv().await;
     let mut latencies = Vec::new();
     for row in 0..rows {
         // Uneven pauses keep the commits out of step with the polls.
         sleep(pause.mul_f64(0.9 + 0.2 * (row as f64 * 0.618).fract())).await;
         let started = Instant::now();
-        insert(pool, service, 1, 1).await?;
+        insert(pool, 1, 1).await?;
         latencies.push(handled.recv().await.ok_or("the app has stopped")? - started);
     }
     latencies.sort();
