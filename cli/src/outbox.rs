@@ -118,6 +118,11 @@ fn as_table(services: &[OutboxStatus]) -> String {
             status.parked.to_string(),
             status.relay.clone().unwrap_or_else(|| "(none)".into()),
         ]);
+        for transport in &status.unrelayed_transports {
+            let service = &status.service;
+            table
+                .note(&format!("waiting: no running relay of {service} has transport {transport}"));
+        }
         for row in &status.parked_rows {
             let (service, id, subject) = (&status.service, &row.id, &row.subject);
             table.note(&format!("parked: {service} {id} {subject}: {}", row.reason));

@@ -18,7 +18,7 @@ CREATE TABLE postroad_outbox (
 );
 CREATE INDEX postroad_outbox_ready ON postroad_outbox (service, transport, seq)
     WHERE due_at IS NULL AND parked_reason IS NULL;
-CREATE INDEX postroad_outbox_scheduled ON postroad_outbox (service, due_at, seq)
+CREATE INDEX postroad_outbox_scheduled ON postroad_outbox (service, transport, due_at, seq)
     WHERE due_at IS NOT NULL;
 CREATE INDEX postroad_outbox_cancel ON postroad_outbox USING hash (id)
     WHERE due_at IS NOT NULL;
@@ -47,9 +47,11 @@ AS $$
 $$;
 
 CREATE TABLE postroad_outbox_lease (
-    service    text COLLATE "C" PRIMARY KEY,
+    service    text COLLATE "C" NOT NULL,
+    transport  text COLLATE "C" NOT NULL,
     holder     text NOT NULL,
-    expires_at timestamptz NOT NULL
+    expires_at timestamptz NOT NULL,
+    PRIMARY KEY (service, transport)
 );
 
 CREATE TABLE postroad_inbox (

@@ -51,8 +51,8 @@ pub(crate) fn list(items: impl IntoIterator<Item: fmt::Display>) -> impl fmt::Di
 }
 
 /// The names as an SQL array.
-pub(crate) fn array<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
-    format!("ARRAY[{}]::text[]", list(names.into_iter().map(|name| Literal(name))))
+pub(crate) fn array<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    format!("ARRAY[{}]::text[]", list(names.into_iter().map(Literal)))
 }
 
 /// The condition that `column` has this value, which every row meets if there is none.

@@ -20,8 +20,10 @@ pub struct OutboxStatus {
     pub parked: u64,
     /// How long the oldest pending row has waited; 0 with none.
     pub lag_seconds: f64,
-    /// The replica whose relay holds the lease.
+    /// The replica whose relay holds the lease. If its transports have several, commas part them.
     pub relay: Option<String>,
+    /// The transports that pending rows name and no running relay has.
+    pub unrelayed_transports: Vec<String>,
     /// The oldest parked rows, at most [`MAX_LISTED`](Self::MAX_LISTED).
     pub parked_rows: Vec<ParkedRow>,
 }
@@ -57,19 +59,33 @@ pub(crate) async fn read(pool: &PgPool, service: Option<&str>) -> Result<Vec<Out
         status.parked_rows =
             rows.map(|(id, subject, reason)| ParkedRow { id, subject, reason }).collect();
     }
+    for status in statuses.iter_mut().filter(|status| status.pending > 0) {
+        let service = sql::Literal(&status.service);
+        let select = format!(
+            "SELECT left(transport, 500) FROM (
+                 SELECT transport FROM postroad_outbox WHERE service = {service}
+                 AND parked_reason IS NULL AND (due_at IS NULL OR due_at <= now())
+                 EXCEPT SELECT transport FROM postroad_outbox_lease
+                 WHERE service = {service} AND expires_at > now()
+             ) AS unrelayed ORDER BY 1 LIMIT {}",
+            OutboxStatus::MAX_LISTED
+        );
+        let rows = sql::decode(sql::rows(pool, select).await?)?.into_iter();
+        status.unrelayed_transports = rows.map(|(transport,)| transport).collect();
+    }
     if let Some(service) = service.filter(|_| statuses.is_empty()) {
         statuses.push(OutboxStatus { service: service.into(), ..OutboxStatus::default() });
     }
     Ok(statuses)
 }
 
-/// The query for all of a status but its list of parked rows.
+/// The query for all of a status but its lists.
 pub(crate) fn count_query(service: Option<&str>) -> String {
     let scope = sql::only("service", service);
     format!(
         "SELECT service, sum(pending)::bigint, sum(scheduled)::bigint, sum(parked)::bigint,
              least(greatest(date_part('epoch', now()) - date_part('epoch', min(oldest)), 0), 1e12),
-             max(holder)
+             string_agg(DISTINCT holder, ',')
          FROM (
              SELECT service, count(*), 0, 0, min(created_at), NULL
              FROM postroad_outbox WHERE {READY} AND {scope} GROUP BY service
@@ -94,8 +110,8 @@ pub(crate) fn decode_counts(rows: Vec<PgRow>) -> Result<Vec<OutboxStatus>> {
     let statuses =
         rows.into_iter().map(|(service, pending, scheduled, parked, lag_seconds, relay)| {
             let [pending, scheduled, parked] = [pending, scheduled, parked].map(i64::unsigned_abs);
-            let parked_rows = Vec::new();
-            OutboxStatus { service, pending, scheduled, parked, lag_seconds, relay, parked_rows }
+            let empty = OutboxStatus::default();
+            OutboxStatus { service, pending, scheduled, parked, lag_seconds, relay, ..empty }
         });
     Ok(statuses.collect())
 }

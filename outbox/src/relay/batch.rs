@@ -31,11 +31,11 @@ pub(super) struct Row {
 pub(super) async fn read(
     database: &Connections,
     lane: &Lane,
-    outlet: &Result<Outlet>,
+    outlet: &Outlet,
     span: Span,
     snapshot: &Snapshot,
 ) -> Result<Vec<Row>> {
-    let limit = outlet.as_ref().map_or(0, |outlet| outlet.identity().settings.max_message_size);
+    let limit = outlet.identity().settings.max_message_size;
     let largest = limit + ROW_OVERHEAD;
     // `octet_length` does not load a large value, and a row that is too large stays on the server.
     let size = CONTENT.map(|column| format!("coalesce(octet_length({column}), 0)")).join(" + ");
@@ -56,7 +56,7 @@ pub(super) async fn read(
         lane.rows(span),
         snapshot.rows(),
     );
-    let sendable = outlet.clone().and_then(|_| check_name("service name", &lane.service));
+    let sendable = check_name("service name", &lane.service);
     let rows = database.rows(select).await?.into_iter().map(|row| {
         let (seq, size): (i64, i32) = (get(&row, 8)?, get(&row, 9)?);
         let event = sendable.clone().and_then(|()| {
@@ -76,7 +76,8 @@ fn envelope(row: &PgRow, service: &str) -> Result<Envelope> {
     check_id(id)?;
     let subject = Subject::new(get(row, 1)?)?;
     let target = get::<Option<&str>>(row, 2)?.filter(|target| *target != "*");
-    target.map(|target| check_name("target", target)).transpose()?;
+    let misnamed = |error: Error| Error::new(ErrorKind::InvalidTarget, error.message());
+    target.map(|target| check_name("target", target).map_err(misnamed)).transpose()?;
     let timestamp = get::<i64>(row, 10)?.unsigned_abs();
     Ok(Envelope {
         target: target.map(Into::into),

@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     RETRY, Shared,
+    aside::Aside,
     leases::Leases,
     news::{self, Lane, Lookout, Span},
     pass::Pass,
@@ -30,6 +31,9 @@ const LAST_WRITES_LIMIT: Duration = Duration::from_secs(1);
 
 /// Bounds the memory of a relay for many services.
 const PASSES_PER_TRANSPORT: usize = 4;
+
+/// After this many failed passes in a row, refused rows are set aside.
+const FAILURES_BEFORE_ASIDE: u32 = 2;
 
 pub(super) struct Dispatcher {
     shared: Arc<Shared>,
@@ -49,6 +53,7 @@ struct Work {
     /// Where rows wait that no pass has.
     waiting: Option<Span>,
     confirmed: BTreeMap<i64, MessageId>,
+    aside: Aside,
     has_pass: bool,
     failures: u32,
     /// When the next pass may start. The lane that has waited longest goes first.
@@ -58,7 +63,11 @@ struct Work {
 impl Dispatcher {
     pub fn new(shared: Arc<Shared>, pool: PgPool, identity: &Identity) -> Self {
         let mut leases = Leases::new(identity.replica.clone(), identity.settings.lease);
-        shared.service.iter().for_each(|service| leases.want(service));
+        if let Some(service) = &shared.service {
+            for transport in shared.transports() {
+                leases.want(&Lane { service: service.clone(), transport: transport.into() });
+            }
+        }
         Self {
             database: Connections::new(pool, 1),
             leases,
@@ -96,12 +105,13 @@ impl Dispatcher {
     /// Waits until the rows committed so far are sent, by this relay or by the one with the lease.
     async fn flush(&mut self) -> Result<()> {
         let mut so_far = Lookout::new(self.shared.service.clone());
+        let (no_lanes, transports) = (Lane::table([].iter()), sql::array(self.shared.transports()));
         // The first try may meet a connection that broke while it was idle.
-        if so_far.look(&self.database, &sql::array([])).await.is_err() {
-            so_far.look(&self.database, &sql::array([])).await?;
+        if so_far.look(&self.database, &no_lanes).await.is_err() {
+            so_far.look(&self.database, &no_lanes).await?;
         }
         let Some(snapshot) = so_far.seen() else { return Ok(()) };
-        while so_far.any_waits(&self.database, snapshot).await? {
+        while so_far.any_waits(&self.database, &transports, snapshot).await? {
             self.leases.renew_soon();
             self.next_look = Instant::now();
             self.step().await;
@@ -137,22 +147,25 @@ impl Dispatcher {
         if self.leases.renew(&self.database).await? {
             self.lookout.forget();
         }
-        self.lanes.retain(|lane, work| work.has_pass || self.leases.term(&lane.service).is_some());
+        self.lanes.retain(|lane, work| work.has_pass || self.leases.term(lane).is_some());
         if self.shared.service.is_some() && self.leases.held().len() == 0 {
             return Ok(4 * IDLE_POLL);
         }
-        let news = self.lookout.look(&self.database, &sql::array(self.leases.held())).await?;
+        let news = self.lookout.look(&self.database, &Lane::table(self.leases.held())).await?;
         for (lane, span) in news.lanes {
-            self.leases.want(&lane.service);
-            if let Some(span) = span.filter(|_| self.leases.term(&lane.service).is_some()) {
+            // Rows for a transport that this app lacks are left to a relay that has it.
+            if self.shared.outlet(&lane.transport).is_some() {
+                self.leases.want(&lane);
+            }
+            if let Some(span) = span.filter(|_| self.leases.term(&lane).is_some()) {
                 let work = self.lanes.entry(lane).or_insert_with(Work::new);
                 work.waiting = Some(span.cover(work.waiting));
                 self.last_activity = Some(Instant::now());
             }
         }
         let mut released = false;
-        for service in news.due {
-            released |= news::release_due(&self.database, &service).await?;
+        for lane in news.due {
+            released |= news::release_due(&self.database, &lane).await?;
         }
         let quiet = self.last_activity.map_or(Duration::MAX, |last| last.elapsed());
         Ok(if released { Duration::ZERO } else { (quiet / 10).clamp(BUSY_POLL, IDLE_POLL) })
@@ -160,27 +173,31 @@ impl Dispatcher {
 
     fn start_passes(&mut self) {
         let Some(snapshot) = self.lookout.seen() else { return };
-        // Lanes of unknown transports, whose rows are only parked, share one count.
-        let outlets = self.shared.client.outlets();
-        let outlet =
-            |lane: &Lane| outlets.iter().position(|outlet| outlet.name() == lane.transport);
         let mut running = BTreeMap::<_, usize>::new();
         let mut lanes: Vec<_> = self.lanes.iter_mut().collect();
         lanes.sort_by_key(|(_, work)| (!work.has_pass, work.turn));
         for (lane, work) in lanes {
-            let running = running.entry(outlet(lane)).or_default();
+            let running = running.entry(&lane.transport).or_default();
+            if let Some(span) = work.aside.take_due() {
+                work.waiting = Some(span.cover(work.waiting));
+            }
             if !work.has_pass
+                && work.waiting.is_some()
+                && let Some(outlet) = self.shared.outlet(&lane.transport)
                 && *running < PASSES_PER_TRANSPORT
                 && work.turn <= Instant::now()
-                && let Some(term) = self.leases.term(&lane.service).filter(|term| term.is_running())
+                && let Some(term) = self.leases.term(lane).filter(|term| term.is_running())
             {
                 let mut pass = Pass {
                     shared: Arc::clone(&self.shared),
                     lane: lane.clone(),
+                    outlet: outlet.clone(),
                     snapshot: snapshot.clone(),
                     term: term.clone(),
                     left: work.waiting.take(),
                     confirmed: std::mem::take(&mut work.confirmed),
+                    aside: std::mem::take(&mut work.aside),
+                    may_set_aside: work.failures >= FAILURES_BEFORE_ASIDE,
                 };
                 work.has_pass = true;
                 self.passes.spawn(async move {
@@ -195,8 +212,8 @@ impl Dispatcher {
     /// Waits until there may be something to do.
     async fn wait(&mut self) {
         let now = Instant::now();
-        let turns = self.lanes.values().map(|work| work.turn).filter(|turn| *turn > now);
-        let wake = turns.fold(self.next_look, Instant::min);
+        let turns = self.lanes.values().flat_map(|work| [Some(work.turn), work.aside.next_try()]);
+        let wake = turns.flatten().filter(|turn| *turn > now).fold(self.next_look, Instant::min);
         let is_dozing = self.next_look > now + 2 * BUSY_POLL
             && self.failures == 0
             && self.leases.held().len() > 0;
@@ -215,17 +232,22 @@ impl Dispatcher {
 
     /// Waits for a pass to end, and takes back what it left.
     async fn end_of_pass(&mut self) {
-        let (Pass { lane, left, confirmed, .. }, result) = match self.passes.join_next().await {
-            Some(Ok(ended)) => ended,
-            None => return std::future::pending().await,
-            Some(Err(panic)) => return self.start_afresh(panic),
-        };
+        let (Pass { lane, left, confirmed, aside, .. }, result) =
+            match self.passes.join_next().await {
+                Some(Ok(ended)) => ended,
+                None => return std::future::pending().await,
+                Some(Err(panic)) => return self.start_afresh(panic),
+            };
         let Some(work) = self.lanes.get_mut(&lane) else { return };
         work.waiting = left.map(|span| span.cover(work.waiting)).or(work.waiting);
         (work.confirmed, work.has_pass, work.turn) = (confirmed, false, Instant::now());
+        work.aside = aside;
+        if left.is_none() {
+            work.aside.plan_next_try();
+        }
         let Lane { service, transport } = &lane;
         match result {
-            Ok(()) if std::mem::take(&mut work.failures) > 0 => {
+            Ok(()) if work.aside.is_empty() && std::mem::take(&mut work.failures) > 0 => {
                 tracing::info!(service, transport, "the outbox's rows are sent again");
             }
             Ok(()) => {}
@@ -237,7 +259,7 @@ impl Dispatcher {
                 work.turn += RETRY.wait(work.failures);
             }
         }
-        if work.waiting.is_none() {
+        if work.waiting.is_none() && work.aside.is_empty() {
             self.lanes.remove(&lane);
         }
     }
@@ -254,7 +276,7 @@ impl Dispatcher {
 
 impl Work {
     fn new() -> Self {
-        let (waiting, confirmed, has_pass, failures) = Default::default();
-        Self { waiting, confirmed, has_pass, failures, turn: Instant::now() }
+        let (waiting, confirmed, aside, has_pass, failures) = Default::default();
+        Self { waiting, confirmed, aside, has_pass, failures, turn: Instant::now() }
     }
 }

@@ -1,4 +1,4 @@
-//! Choosing one relay for each service.
+//! Choosing one relay for each lane, among those that have its transport.
 //!
 //! A lease only saves duplicates. Order does not depend on it: see [`publish`](super::publish).
 
@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use postroad_core::{Result, SmolStr};
 use tokio::time::Instant;
 
+use super::news::Lane;
 use crate::sql::{self, Connections, Literal};
 
 /// How often a relay asks for a lease that another holds.
@@ -34,8 +35,8 @@ impl Term {
 pub(super) struct Leases {
     holder: SmolStr,
     length: Duration,
-    wanted: BTreeSet<String>,
-    held: BTreeMap<String, Term>,
+    wanted: BTreeSet<Lane>,
+    held: BTreeMap<Lane, Term>,
     renewal: Instant,
 }
 
@@ -45,18 +46,18 @@ impl Leases {
         Self { holder, length, wanted, held, renewal: Instant::now() }
     }
 
-    /// Asks for the lease of `service` from now on.
-    pub fn want(&mut self, service: &str) {
-        if self.wanted.insert(service.into()) {
+    /// Asks for the lease of `lane` from now on.
+    pub fn want(&mut self, lane: &Lane) {
+        if self.wanted.insert(lane.clone()) {
             self.renew_soon();
         }
     }
 
-    pub fn term(&self, service: &str) -> Option<&Term> {
-        self.held.get(service)
+    pub fn term(&self, lane: &Lane) -> Option<&Term> {
+        self.held.get(lane)
     }
 
-    pub fn held(&self) -> impl ExactSizeIterator<Item = &String> {
+    pub fn held(&self) -> impl ExactSizeIterator<Item = &Lane> + Clone {
         self.held.keys()
     }
 
@@ -75,23 +76,25 @@ impl Leases {
         if asked < self.renewal {
             return Ok(false);
         }
-        let granted: BTreeSet<(String,)> = match self.wanted.is_empty() {
+        let granted: BTreeSet<(String, String)> = match self.wanted.is_empty() {
             true => BTreeSet::new(),
             false => sql::decode(database.rows(self.claim()).await?)?.into_iter().collect(),
         };
         let mut before = std::mem::take(&mut self.held);
         let mut took_one = false;
-        for (service,) in granted {
-            let term = before.remove(&service).unwrap_or_else(|| {
-                tracing::info!(service, "this relay now sends the outbox");
+        for (service, transport) in granted {
+            let lane = Lane { service, transport };
+            let term = before.remove(&lane).unwrap_or_else(|| {
+                let Lane { service, transport } = &lane;
+                tracing::info!(service, transport, "this relay now sends the outbox");
                 took_one = true;
                 Term::default()
             });
             term.set_end(Some(asked + self.length));
-            self.held.insert(service, term);
+            self.held.insert(lane, term);
         }
-        for (service, term) in before {
-            tracing::warn!(service, "another relay has taken over the outbox");
+        for (Lane { service, transport }, term) in before {
+            tracing::warn!(service, transport, "another relay has taken over the outbox");
             term.set_end(None);
         }
         let stands_by = self.held.len() < self.wanted.len();
@@ -105,15 +108,15 @@ impl Leases {
         let holder = Literal(&self.holder);
         let is_anothers = format!("lease.holder <> {holder} AND lease.expires_at > now()");
         format!(
-            "INSERT INTO postroad_outbox_lease AS lease (service, holder, expires_at)
-             SELECT wanted, {holder}, now() + {} FROM unnest({}) AS wanted
-             WHERE NOT EXISTS (
-                 SELECT FROM postroad_outbox_lease AS lease WHERE service = wanted AND {is_anothers})
-             ON CONFLICT (service) DO UPDATE
+            "INSERT INTO postroad_outbox_lease AS lease (service, transport, holder, expires_at)
+             SELECT wanted.*, {holder}, now() + {} FROM {} AS wanted (service, transport)
+             WHERE NOT EXISTS (SELECT FROM postroad_outbox_lease AS lease
+                 WHERE service = wanted.service AND transport = wanted.transport AND {is_anothers})
+             ON CONFLICT (service, transport) DO UPDATE
              SET holder = excluded.holder, expires_at = excluded.expires_at WHERE NOT ({is_anothers})
-             RETURNING service",
+             RETURNING service, transport",
             sql::interval(self.length),
-            sql::array(&self.wanted),
+            Lane::table(self.wanted.iter()),
         )
     }
 

@@ -2,8 +2,9 @@
 //!
 //! The [`Dispatcher`] holds the [`leases`], asks for [`news`] of committed rows, and starts a
 //! [`pass`] over each service's rows for each transport. A pass reads, [`publish`]es and deletes
-//! them a [`batch`] at a time.
+//! them a [`batch`] at a time, and sets [`aside`] those that the broker keeps refusing.
 
+mod aside;
 mod batch;
 mod dispatcher;
 mod figures;
@@ -15,7 +16,7 @@ mod publish;
 use std::{fmt, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use postroad_core::{Backoff, Client, Component, Measurement, Result, async_trait};
+use postroad_core::{Backoff, Client, Component, Measurement, Outlet, Result, async_trait};
 use sqlx::PgPool;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
@@ -33,7 +34,7 @@ const STOP_LIMIT: Duration = Duration::from_secs(8);
 /// Sends an app's committed rows, as a component of that app. Made by `Outbox::relay`.
 ///
 /// It applies the schema when it starts, and flushes when it stops. Any number may run: for each
-/// service, one holds the lease and the others stand by.
+/// service and transport, one holds the lease and the others stand by.
 #[must_use = "a relay runs only as a component of an app"]
 pub struct Relay {
     pool: PgPool,
@@ -58,6 +59,16 @@ struct Shared {
     figures: Figures,
     /// Ends the wait for brokers, at the end of a stop.
     abandon: CancellationToken,
+}
+
+impl Shared {
+    fn outlet(&self, transport: &str) -> Option<&Outlet> {
+        self.client.outlets().iter().find(|outlet| outlet.name() == transport)
+    }
+
+    fn transports(&self) -> impl Iterator<Item = &str> {
+        self.client.outlets().iter().map(Outlet::name)
+    }
 }
 
 impl Relay {

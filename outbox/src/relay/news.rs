@@ -14,7 +14,7 @@ use crate::sql::{self, BY_INDEX, Connections, Literal, READY};
 /// How often the whole table is looked at, for rows that were restored or edited by hand.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(60);
 
-/// The most scheduled rows of a service that are made ready at once.
+/// The most scheduled rows of a lane that are made ready at once.
 const RELEASE_BATCH: usize = 2000;
 
 /// The rows of one service for one transport. A broker that is down holds up only its own lanes.
@@ -27,11 +27,17 @@ pub(super) struct Lane {
 impl Lane {
     /// The condition of the lane's ready rows in `span`.
     pub fn rows(&self, Span { first, last }: Span) -> String {
-        let (service, transport) = (Literal(&self.service), Literal(&self.transport));
-        format!(
-            "service = {service} AND transport = {transport} AND {READY} \
-             AND seq BETWEEN {first} AND {last}"
-        )
+        format!("{} AND {READY} AND seq BETWEEN {first} AND {last}", self.all_rows())
+    }
+
+    fn all_rows(&self) -> String {
+        format!("service = {} AND transport = {}", Literal(&self.service), Literal(&self.transport))
+    }
+
+    /// The lanes as an SQL table of services and transports.
+    pub fn table<'a>(lanes: impl Iterator<Item = &'a Self> + Clone) -> String {
+        let services = sql::array(lanes.clone().map(|lane| &*lane.service));
+        format!("unnest({services}, {})", sql::array(lanes.map(|lane| &*lane.transport)))
     }
 }
 
@@ -78,8 +84,8 @@ impl Snapshot {
 pub(super) struct News {
     /// Each lane with new rows, and where the ready ones are, if it has any.
     pub lanes: Vec<(Lane, Option<Span>)>,
-    /// The services with scheduled rows that are due.
-    pub due: Vec<String>,
+    /// The lanes with scheduled rows that are due.
+    pub due: Vec<Lane>,
 }
 
 pub(super) struct Lookout {
@@ -103,7 +109,7 @@ impl Lookout {
         self.seen = None;
     }
 
-    /// Reports what is new, and which of the services in the SQL array `held` have rows due.
+    /// Reports what is new, and which of the lanes in the [`Lane::table`] `held` have rows due.
     pub async fn look(&mut self, database: &Connections, held: &str) -> Result<News> {
         let before = self.seen.take().filter(|_| Instant::now() < self.next_survey);
         let (settings, lanes) = match &before {
@@ -116,9 +122,10 @@ impl Lookout {
         let ask = format!(
             "{settings} SELECT 'lane', * FROM ({lanes}) AS lanes
              UNION ALL SELECT 'snapshot', pg_current_snapshot()::text, '', NULL, NULL
-             UNION ALL SELECT 'due', held, '', NULL, NULL FROM unnest({held}) AS held
+             UNION ALL SELECT 'due', *, NULL, NULL FROM {held} AS held (service, transport)
              WHERE now() >= (SELECT due_at FROM postroad_outbox
-                 WHERE service = held AND due_at IS NOT NULL ORDER BY due_at LIMIT 1)"
+                 WHERE service = held.service AND transport = held.transport
+                 AND due_at IS NOT NULL ORDER BY due_at LIMIT 1)"
         );
         type Answer = (String, String, String, Option<i64>, Option<i64>);
         let mut news = News::default();
@@ -128,7 +135,7 @@ impl Lookout {
             let span = first.zip(last).map(|(first, last)| Span { first, last });
             match kind.as_str() {
                 "lane" => news.lanes.push((Lane { service: text, transport }, span)),
-                "due" => news.due.push(text),
+                "due" => news.due.push(Lane { service: text, transport }),
                 _ => self.seen = Some(Snapshot(text.into())),
             }
         }
@@ -142,42 +149,45 @@ impl Lookout {
         format!("SELECT * FROM postroad_outbox_since({}) WHERE {scope}", Literal(&seen.0))
     }
 
-    /// Hops through the indexes from one lane, or one service with scheduled rows, to the next.
+    /// Hops through the indexes from one lane to the next.
     fn survey(&self) -> String {
         let (from, to) = match self.service.as_deref().map(Literal) {
             Some(service) => (format!("service >= {service}"), format!("service <= {service}")),
             None => ("true".into(), "true".into()),
         };
-        let ready = |after: &str| {
+        let hops = |name: &str, rows: &str, order: &str| {
+            let first = |after: &str| {
+                format!(
+                    "SELECT service, transport, seq FROM postroad_outbox
+                     WHERE {rows} AND {after} AND {to} ORDER BY service, transport, {order} LIMIT 1"
+                )
+            };
+            let next = first(&format!("(service, transport) > ({name}.service, {name}.transport)"));
+            let start = first(&from);
             format!(
-                "SELECT service, transport, seq FROM postroad_outbox
-                 WHERE {READY} AND {after} AND {to} ORDER BY service, transport, seq LIMIT 1"
-            )
-        };
-        let scheduled = |after: &str| {
-            format!(
-                "SELECT service FROM postroad_outbox
-                 WHERE due_at IS NOT NULL AND {after} AND {to} ORDER BY service LIMIT 1"
+                "{name} AS (({start}) UNION ALL SELECT hop.* FROM {name}, LATERAL ({next}) AS hop)"
             )
         };
         format!(
-            "WITH RECURSIVE
-                 ready AS (({}) UNION ALL SELECT hop.* FROM ready, LATERAL ({}) AS hop),
-                 scheduled AS (({}) UNION ALL SELECT hop.* FROM scheduled, LATERAL ({}) AS hop)
+            "WITH RECURSIVE {}, {}
              SELECT service, transport, seq, {} FROM ready
-             UNION ALL SELECT service, '', NULL, NULL FROM scheduled",
-            ready(&from),
-            ready("(service, transport) > (ready.service, ready.transport)"),
-            scheduled(&from),
-            scheduled("service > scheduled.service"),
+             UNION ALL SELECT service, transport, NULL, NULL FROM scheduled",
+            hops("ready", READY, "seq"),
+            hops("scheduled", "due_at IS NOT NULL", "due_at"),
             i64::MAX,
         )
     }
 
-    /// Whether any row that was committed by `snapshot` still waits.
-    pub async fn any_waits(&self, database: &Connections, snapshot: &Snapshot) -> Result<bool> {
+    /// Whether any row for the SQL array `transports` that was committed by `snapshot` still waits.
+    pub async fn any_waits(
+        &self,
+        database: &Connections,
+        transports: &str,
+        snapshot: &Snapshot,
+    ) -> Result<bool> {
         let ask = format!(
-            "{BY_INDEX} SELECT FROM postroad_outbox WHERE {READY} AND {} AND {} LIMIT 1",
+            "{BY_INDEX} SELECT FROM postroad_outbox
+             WHERE {READY} AND {} AND transport = ANY ({transports}) AND {} LIMIT 1",
             sql::only("service", self.service.as_deref()),
             snapshot.rows()
         );
@@ -185,15 +195,15 @@ impl Lookout {
     }
 }
 
-/// Moves the due rows of `service` to the end of their lanes, in the order of their times. A row is
+/// Moves the due rows of `lane` to its end, in the order of their times. A row is
 /// either moved or cancelled, whichever locks it first. Returns whether any moved.
-pub(super) async fn release_due(database: &Connections, service: &str) -> Result<bool> {
+pub(super) async fn release_due(database: &Connections, lane: &Lane) -> Result<bool> {
     const KEPT: &str =
         "service, subject, id, key, key_bytes, payload, payload_bytes, headers, target, transport";
     let release = format!(
         "{BY_INDEX} WITH due AS (
              DELETE FROM postroad_outbox WHERE ctid = ANY (ARRAY(
-                 SELECT ctid FROM postroad_outbox WHERE service = {} AND due_at <= now()
+                 SELECT ctid FROM postroad_outbox WHERE {} AND due_at <= now()
                  ORDER BY due_at, seq LIMIT {RELEASE_BATCH} FOR UPDATE SKIP LOCKED))
              RETURNING *
          ), moved AS (
@@ -201,7 +211,7 @@ pub(super) async fn release_due(database: &Connections, service: &str) -> Result
              SELECT {KEPT}, greatest(created_at, due_at) FROM due ORDER BY due_at, seq
          )
          SELECT FROM due LIMIT 1",
-        Literal(service)
+        lane.all_rows()
     );
     Ok(!database.rows(release).await?.is_empty())
 }

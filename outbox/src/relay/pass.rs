@@ -9,6 +9,7 @@ use postroad_core::{MessageId, Outlet, Result};
 
 use super::{
     Shared,
+    aside::Aside,
     batch::{self, Row},
     leases::Term,
     news::{Lane, Snapshot, Span},
@@ -25,19 +26,22 @@ const MAX_BATCHES: usize = 50;
 pub(super) struct Pass {
     pub shared: Arc<Shared>,
     pub lane: Lane,
+    pub outlet: Outlet,
     pub snapshot: Snapshot,
     pub term: Term,
     /// Where rows may still wait.
     pub left: Option<Span>,
     /// Rows that were sent but could not be deleted. They are not sent again.
     pub confirmed: BTreeMap<i64, MessageId>,
+    pub aside: Aside,
+    /// Earlier passes have failed, so a refusal is more than a moment's.
+    pub may_set_aside: bool,
 }
 
 impl Pass {
     /// While a batch is with the broker, the one before it is deleted and the next is read.
     pub async fn run(&mut self) -> Result<()> {
-        let outlet = self.shared.client.transport(&self.lane.transport).outlet().cloned();
-        let mut rows = self.read(&outlet, self.left).await?;
+        let mut rows = self.read(self.left).await?;
         let mut unsettled = Outcome::default();
         for batches_left in (0..MAX_BATCHES).rev() {
             let Some(last) = rows.last().map(|row| row.seq) else {
@@ -47,10 +51,11 @@ impl Pass {
             let rest = self.left.and_then(|span| span.after(last));
             let database = async {
                 self.settle(&unsettled).await?;
-                self.read(&outlet, rest.filter(|_| batches_left > 0)).await
+                self.read(rest.filter(|_| batches_left > 0)).await
             };
-            let (outcome, next) = tokio::join!(self.publish(&outlet, rows), database);
-            let first_left = outcome.first_left;
+            let (mut outcome, next) = tokio::join!(self.publish(rows), database);
+            self.set_aside(&mut outcome).await;
+            let first_left = outcome.left.first().map(|(seq, _)| *seq);
             let before = std::mem::replace(&mut unsettled, outcome);
             rows = next.inspect_err(|_| self.keep([&before, &unsettled]))?;
             self.left =
@@ -64,6 +69,20 @@ impl Pass {
         unsettled.failures.pop().map_or(Ok(()), Err)
     }
 
+    /// Lets the pass go on past refused rows, unless the whole broker is down.
+    async fn set_aside(&mut self, outcome: &mut Outcome) {
+        self.aside.add(&outcome.held_back);
+        if !self.may_set_aside || outcome.failures.is_empty() {
+            return;
+        }
+        let probe = self.shared.abandon.run_until_cancelled(self.outlet.transport().probe());
+        if !outcome.sent.is_empty() || matches!(probe.await, Some(Ok(()))) {
+            self.aside.add(&std::mem::take(&mut outcome.left));
+            self.aside.note_refused_subjects(&outcome.answers);
+            outcome.failures.clear();
+        }
+    }
+
     /// Leaves rows that the database did not settle to the next pass.
     fn keep<'a>(&mut self, outcomes: impl IntoIterator<Item = &'a Outcome>) {
         for Outcome { sent, parked, .. } in outcomes {
@@ -74,15 +93,16 @@ impl Pass {
         }
     }
 
-    async fn read(&self, outlet: &Result<Outlet>, span: Option<Span>) -> Result<Vec<Row>> {
+    async fn read(&self, span: Option<Span>) -> Result<Vec<Row>> {
         let Some(span) = span else { return Ok(Vec::new()) };
-        batch::read(&self.shared.connections, &self.lane, outlet, span, &self.snapshot).await
+        batch::read(&self.shared.connections, &self.lane, &self.outlet, span, &self.snapshot).await
     }
 
-    async fn publish(&self, outlet: &Result<Outlet>, rows: Vec<Row>) -> Outcome {
+    async fn publish(&self, rows: Vec<Row>) -> Outcome {
         let Shared { figures, abandon, .. } = &*self.shared;
         figures.claimed.fetch_add(rows.len(), Relaxed);
-        let outcome = publish(outlet, rows, &self.confirmed, &self.term, abandon).await;
+        let outcome =
+            publish(&self.outlet, rows, &self.confirmed, &self.aside, &self.term, abandon).await;
         let is_new = |(seq, _): &&(i64, MessageId)| !self.confirmed.contains_key(seq);
         figures.published.fetch_add(outcome.sent.iter().filter(is_new).count(), Relaxed);
         figures.publish_failed.fetch_add(outcome.failures.len() + outcome.parked.len(), Relaxed);

@@ -6,52 +6,71 @@
 
 use std::collections::BTreeMap;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use futures::{StreamExt, stream::FuturesUnordered};
-use postroad_core::{Envelope, Error, ErrorKind, MessageId, Outlet, Result};
+use postroad_core::{Envelope, Error, ErrorKind, MessageId, Outlet};
 use tokio_util::sync::CancellationToken;
 
-use super::{batch::Row, leases::Term};
+use super::{
+    aside::{Aside, Marks},
+    batch::Row,
+    leases::Term,
+};
 
 /// What became of a batch's rows.
 #[derive(Default)]
 pub(super) struct Outcome {
     pub sent: Vec<(i64, MessageId)>,
     pub parked: Vec<(i64, Error)>,
-    /// The first row that is neither sent nor parked.
-    pub first_left: Option<i64>,
+    /// Rows that must wait with those set aside.
+    pub held_back: Vec<(i64, Marks)>,
+    /// The other rows that are neither sent nor parked, in order.
+    pub left: Vec<(i64, Marks)>,
+    /// For each row that was offered, the mark of its subject and whether the broker took it.
+    pub answers: Vec<(usize, bool)>,
     /// The errors that another try may not meet.
     pub failures: Vec<Error>,
 }
 
 /// Sends `rows`, apart from those in `confirmed`, until `term` ends or `abandon` is cancelled.
 pub(super) async fn publish(
-    outlet: &Result<Outlet>,
+    outlet: &Outlet,
     rows: Vec<Row>,
     confirmed: &BTreeMap<i64, MessageId>,
+    aside: &Aside,
     term: &Term,
     abandon: &CancellationToken,
 ) -> Outcome {
     let mut outcome = Outcome::default();
     let mut queue = Vec::with_capacity(rows.len());
+    let mut held_keys = HashSet::default();
     for Row { seq, event } in rows {
         match event {
             Ok(event) if confirmed.get(&seq) == Some(&event.id) => {
                 outcome.sent.push((seq, event.id));
             }
-            Ok(event) => queue.push(Queued::new(seq, event)),
+            Ok(event) => {
+                let marks = aside.marks(&event);
+                if aside.holds_back(marks) || marks.key.is_some_and(|key| held_keys.contains(&key))
+                {
+                    held_keys.extend(marks.key);
+                    outcome.held_back.push((seq, marks));
+                } else {
+                    queue.push(Queued::new(seq, marks, event));
+                }
+            }
             Err(error) => outcome.parked.push((seq, error)),
         }
     }
-    if let Ok(outlet) = outlet {
-        abandon.run_until_cancelled(send(outlet, &mut queue, term, &mut outcome)).await;
-    }
-    outcome.first_left = queue.iter().find(|row| !row.is_settled).map(|row| row.seq);
+    abandon.run_until_cancelled(send(outlet, &mut queue, term, &mut outcome)).await;
+    outcome.left =
+        queue.iter().filter(|row| !row.is_settled).map(|row| (row.seq, row.marks)).collect();
     outcome
 }
 
 struct Queued {
     seq: i64,
+    marks: Marks,
     id: MessageId,
     /// `None` once it is under way.
     event: Option<Envelope>,
@@ -61,8 +80,15 @@ struct Queued {
 }
 
 impl Queued {
-    fn new(seq: i64, event: Envelope) -> Self {
-        Self { seq, id: event.id.clone(), event: Some(event), follower: None, is_settled: false }
+    fn new(seq: i64, marks: Marks, event: Envelope) -> Self {
+        Self {
+            seq,
+            marks,
+            id: event.id.clone(),
+            event: Some(event),
+            follower: None,
+            is_settled: false,
+        }
     }
 }
 
@@ -76,6 +102,7 @@ async fn send(outlet: &Outlet, queue: &mut [Queued], term: &Term, outcome: &mut 
         leaders.into_iter().filter_map(|place| start(place, queue)).collect();
     while let Some((place, result)) = under_way.next().await {
         let row = &mut queue[place];
+        outcome.answers.push((row.marks.subject, result.is_ok()));
         match result {
             Ok(()) => outcome.sent.push((row.seq, row.id.clone())),
             Err(error) if is_the_rows_fault(&error) => outcome.parked.push((row.seq, error)),

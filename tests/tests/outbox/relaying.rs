@@ -1,3 +1,8 @@
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::SeqCst},
+};
+
 use postroad::{
     Component,
     outbox::{EmitWithin, Outbox},
@@ -14,7 +19,7 @@ async fn rows_that_cannot_be_sent_are_parked_until_mended() {
         ("payload", "repeat('x', 1000001)", "TOO_LARGE"),
         ("payload", "repeat('x', 5000000)", "TOO_LARGE"),
         ("key", "repeat('x', 2000)", "TOO_LARGE"),
-        ("transport", r"E'it''s \\ odd'", "TRANSPORT_NOT_FOUND"),
+        ("target", r"E'it''s \\ odd'", "INVALID_TARGET"),
         ("headers", "'[1]'", "INVALID_PAYLOAD"),
         ("key, key_bytes", "'a', 'b'", "INVALID_PAYLOAD"),
         ("id", "''", "INVALID_PAYLOAD"),
@@ -75,6 +80,63 @@ async fn a_broker_that_is_down_holds_up_only_its_own_rows() {
     orders.shutdown().await.unwrap();
     let status = shop.status().await;
     assert_eq!((status.pending, status.parked, status.relay), (2500, 0, None));
+}
+
+#[tokio::test]
+async fn rows_wait_for_a_relay_that_has_their_transport() {
+    let shop = Shop::new().await;
+    let (_audit, seen) = shop.audit().await;
+    shop.sql(&format!(
+        "INSERT INTO postroad_outbox (service, subject, transport, payload, due_at) VALUES
+         ('orders', 'order.created', 'far', '2', NULL), ('orders', 'order.created', 'far', '3', now());
+         {}",
+        numbered(1, 1)
+    ))
+    .await;
+    let standalone = shop.app("relay").component(shop.outbox.relay().all_services());
+    let _standalone = standalone.start().await.unwrap();
+    assert_eq!(seen.numbers(1).await, [1]);
+    assert_eq!(shop.status().await.unrelayed_transports, ["far"]);
+
+    let orders = shop.app("orders").named_transport("far", shop.transport());
+    let _orders = orders.component(shop.outbox.relay()).start().await.unwrap();
+    assert_eq!(seen.numbers(3).await, [1, 2, 3]);
+    assert_eq!(shop.status().await.parked, 0);
+}
+
+#[tokio::test]
+async fn rows_that_the_broker_keeps_refusing_hold_up_only_their_keys() {
+    let shop = Shop::new().await;
+    let (_audit, seen) = shop.audit().await;
+    let is_forbidden = Arc::new(AtomicBool::new(true));
+    let forbids = Arc::clone(&is_forbidden);
+    let orders = shop.faulty_orders(move |event| match event.subject.as_str() {
+        "order.secret" if forbids.load(SeqCst) => Fault::Refuse,
+        _ => Fault::None,
+    });
+    let insert = |subject: &str, key: &str, first: u32, last: u32| {
+        format!(
+            "INSERT INTO postroad_outbox (service, subject, key, payload)
+             SELECT 'orders', '{subject}', {key}, n FROM generate_series({first}, {last}) n;"
+        )
+    };
+    let backlog = [
+        insert("order.secret", "n", 1, 4500),
+        insert("order.secret", "'k'", 4501, 4501),
+        insert("order.created", "'k'", 4502, 4502),
+        insert("order.created", "'free'", 4503, 4503),
+    ];
+    shop.sql(&backlog.concat()).await;
+    let _orders = orders.start().await.unwrap();
+    assert_eq!(seen.numbers(1).await, [4503]);
+    shop.sql(&(numbered(4504, 4504) + &insert("order.created", "NULL", 4505, 4505))).await;
+    assert_eq!(seen.numbers(2).await, [4503, 4505]);
+    assert_eq!(shop.status().await.parked, 0);
+
+    is_forbidden.store(false, SeqCst);
+    let mut of_one_key = seen.numbers(4505).await;
+    of_one_key.retain(|number| [4501, 4502, 4504].contains(number));
+    assert_eq!(of_one_key, [4501, 4502, 4504]);
 }
 
 #[tokio::test]
