@@ -122,7 +122,8 @@ impl Dispatcher {
             return request.receipt.done();
         }
         let message = Inbound::new(Arc::clone(&request.envelope), Arc::clone(&self.route), 1);
-        match self.runner.start(self.running.vacant_key(), message, &mut self.pace, now) {
+        let (token, lease) = (self.running.vacant_key(), request.receipt.lease());
+        match self.runner.start(token, message, lease, &mut self.pace, now) {
             Started::Ended(ran) => self.answer(request, ran),
             Started::Running(task) => {
                 self.read_ahead.running.add(size);

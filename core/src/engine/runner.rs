@@ -14,7 +14,7 @@ use tokio::{sync::mpsc, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Inbound;
-use crate::{HandlerError, Stack};
+use crate::{HandlerError, Stack, transport::Lease};
 
 pub(super) type Outcome = Result<Bytes, HandlerError>;
 
@@ -86,11 +86,13 @@ impl<T: From<Ran> + Send + 'static> Runner<T> {
         &self,
         token: usize,
         message: Inbound,
+        lease: &Lease,
         pace: &mut Pace,
         now: &mut Instant,
     ) -> Started {
         if pace.debt >= Pace::TOLERANCE {
-            let task = self.spawn(token, run(self.stack.clone(), message).map(T::from));
+            let task =
+                self.spawn(token, run(self.stack.clone(), message, lease.clone()).map(T::from));
             *now = Instant::now();
             return Started::Running(task);
         }
@@ -136,10 +138,15 @@ impl<T> Drop for Reporter<T> {
 type Handler = BoxFuture<'static, Outcome>;
 
 /// Runs a handler from start to end.
-pub(super) async fn run(stack: Stack<Inbound>, message: Inbound) -> Ran {
+pub(super) async fn run(stack: Stack<Inbound>, message: Inbound, lease: Lease) -> Ran {
     let timeout = message.timeout();
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
     let before = Instant::now();
+    // The process may have been frozen since this task was spawned.
+    if lease.is_lost(before) {
+        // The dispatcher's sweep cancels it.
+        return std::future::pending().await;
+    }
     let (handler, first_poll) = poll_first(&stack, message, &mut Context::from_waker(&waker));
     let took = before.elapsed();
     let computed = Some(took);

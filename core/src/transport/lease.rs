@@ -10,6 +10,9 @@ use std::{
 
 use tokio::{sync::watch, time::Instant};
 
+/// Time for the engine to find that a lease has run out, and to cancel its handlers.
+const MOST_NOTICE: Duration = Duration::from_millis(500);
+
 /// A replica's hold on the messages of one stream or partition, made by
 /// [`Feed::lease`](super::Feed::lease). Once given up it stays so: make a new one.
 #[derive(Clone, Debug)]
@@ -37,11 +40,14 @@ impl Lease {
         }))
     }
 
-    /// Lets the lease run out at `until` unless renewed again, so that a process that was frozen
-    /// starts nothing when it wakes. Returns false if it was lost already.
+    /// Says that from `until` another replica may have the messages. Unless renewed again the lease
+    /// runs out a moment before, so that its handlers are cancelled by then, and a process that was
+    /// frozen starts nothing when it wakes. Returns false if it was lost already.
     pub fn renew(&self, until: Instant) -> bool {
-        let alive = !self.is_lost(Instant::now());
-        let term = until.saturating_duration_since(self.0.since);
+        let now = Instant::now();
+        let alive = !self.is_lost(now);
+        let notice = (until.saturating_duration_since(now) / 6).min(MOST_NOTICE);
+        let term = (until - notice).saturating_duration_since(self.0.since);
         self.0.term_micros.store(term.as_micros() as u64, SeqCst);
         alive
     }

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use postroad_core::{
     ErrorKind, HandlerError, Settings,
     engine::RouteKind::{Event, Request},
+    transport::{Lease, Progress, SoloRun},
 };
 use tokio::{
     sync::Semaphore,
@@ -64,7 +65,7 @@ async fn the_fullest_stream_pauses_at_the_waiting_limit_and_resumes() {
 
 #[tokio::test(start_paused = true)]
 async fn a_lost_lease_frees_events_that_wait_on_a_broker_that_is_down() {
-    let doomed = Arc::new(Mutex::new(None::<postroad_core::transport::Lease>));
+    let doomed = Arc::new(Mutex::new(None::<Lease>));
     let (script, _engine) = Script::start(Settings::default(), &[(Event, "a")], {
         let doomed = doomed.clone();
         move |_| {
@@ -93,7 +94,7 @@ async fn a_lost_lease_frees_events_that_wait_on_a_broker_that_is_down() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_lease_that_runs_out_cancels_its_handler() {
+async fn a_handler_is_cancelled_before_another_replica_may_have_its_event() {
     let (script, _engine) =
         Script::start(Settings::default(), &[(Event, "a")], |_| std::future::pending()).await;
     let (stream, start) = (script.stream(), Instant::now());
@@ -101,7 +102,68 @@ async fn a_lease_that_runs_out_cancels_its_handler() {
     script.feed().events().push(vec![stream.delivery(0, "a", None)]);
 
     assert!(matches!(script.settled(1).await[..], [(0, Settled::Released(None))]));
-    assert_eq!(start.elapsed().as_secs(), 2);
+    assert!((1500..1900).contains(&start.elapsed().as_millis()), "{:?}", start.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_that_has_its_task_does_not_start_once_the_lease_is_lost() {
+    for kind in [Event, Request] {
+        let lease = Arc::new(Mutex::new(None::<Lease>));
+        let starts = Arc::new(Mutex::new(0));
+        let (script, _engine) = Script::start(Settings::default(), &[(kind, "a")], {
+            let (lease, starts) = (lease.clone(), starts.clone());
+            move |_| {
+                *starts.lock() += 1;
+                // As if the process were frozen here, past the lease.
+                lease.lock().as_ref().inspect(|lease| _ = lease.renew(Instant::now()));
+                std::future::pending()
+            }
+        })
+        .await;
+        let (stream, feed) = (script.stream(), script.feed());
+        *lease.lock() = Some(stream.lease.clone());
+        let lane = feed.requests(&"a".parse().unwrap()).unwrap_or(feed.events());
+        lane.push((0..10).map(|tag| stream.delivery(tag, "a", None)).collect());
+
+        let settled = script.settled(10).await;
+        assert!(settled.iter().all(|(_, how)| matches!(how, Settled::Released(_))), "{settled:?}");
+        assert_eq!(*starts.lock(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backlog_of_suspects_does_not_all_run_alone() {
+    const SUSPECTS: u64 = 3000;
+    // How many run, and for each event how many ran as it ended.
+    let runs = Arc::new(Mutex::new((0, vec![0; SUSPECTS as usize])));
+    let (script, _engine) = Script::start(Settings::default(), &[(Event, "a")], {
+        let runs = runs.clone();
+        move |message| {
+            let runs = runs.clone();
+            async move {
+                runs.lock().0 += 1;
+                idle().await;
+                let (running, company) = &mut *runs.lock();
+                company[number(message.envelope())] = *running;
+                *running -= 1;
+                Ok(Bytes::new())
+            }
+        }
+    })
+    .await;
+    let stream = script.stream();
+    let mut suspects: Vec<_> = (0..SUSPECTS).map(|tag| stream.delivery(tag, "a", None)).collect();
+    suspects.iter_mut().for_each(|suspect| suspect.takeovers = 2);
+    let solo = Some(SoloRun { handler: "0".into(), starts: 2 });
+    suspects[2000].progress = Some(Box::new(Progress { solo, ..Progress::default() }));
+    script.feed().events().push(suspects);
+
+    script.settled(SUSPECTS as usize).await;
+    let company = &runs.lock().1;
+    assert!(company[..1024].iter().all(|&running| running == 1));
+    assert!(company[1024..].iter().filter(|&&running| running > 1).count() > 1900);
+    let convicted: Vec<_> = script.ledger.borrow().dead_letters.iter().map(|dead| dead.0).collect();
+    assert_eq!(convicted, [2000]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -76,7 +76,8 @@ impl Dispatcher {
         let Some((handler, message)) = self.next_attempt(id, *now) else {
             return self.end_job(id, false);
         };
-        match self.runner.start(id, message, &mut self.handlers[handler].pace, now) {
+        let lease = self.events[self.jobs[id].event].receipt.lease();
+        match self.runner.start(id, message, lease, &mut self.handlers[handler].pace, now) {
             Started::Ended(ran) => self.ran(id, ran),
             Started::Running(task) => self.take_slot(id, handler, task),
         }
@@ -122,6 +123,7 @@ impl Dispatcher {
         match ran.outcome {
             Ok(_) => {
                 self.count(Counter::EventsHandled);
+                self.innocents += usize::from(self.events[self.jobs[id].event].is_suspect);
                 self.end_job(id, true);
             }
             Err(error) => self.failed(id, handler, &error),

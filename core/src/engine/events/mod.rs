@@ -111,6 +111,8 @@ struct Dispatcher {
     retries: BTreeSet<(Instant, JobId)>,
     /// Jobs that must run with no other, the running one first.
     suspects: VecDeque<JobId>,
+    /// How many runs of suspects have succeeded.
+    innocents: usize,
     solo_turn: SoloTurn,
     strays: Strays,
     read_ahead: ReadAhead,
@@ -210,6 +212,7 @@ impl Dispatcher {
             admitted: VecDeque::new(),
             retries: BTreeSet::new(),
             suspects: VecDeque::new(),
+            innocents: 0,
             solo_turn,
             strays: Strays::default(),
             tasks: 0,

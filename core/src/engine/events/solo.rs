@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::{Dispatcher, Ended, JobId};
+use super::{Dispatcher, Ended, JobId, Stage};
 use crate::{
     engine::runner,
     transport::{Progress, SoloRun, persist},
@@ -16,9 +16,17 @@ use crate::{
 /// Two, since the first may have been a coincidence.
 const DEATHS_TO_CONVICT: u32 = 2;
 
+/// Two unrelated crashes can make a suspect of a whole backlog, which alone would take hours. So
+/// after this many have succeeded, a process runs the rest as usual. If one of those does kill it,
+/// the next process starts that much nearer to the cause.
+const MOST_INNOCENTS: usize = 1024;
+
 impl Dispatcher {
     /// Starts the first suspect once nothing else runs. Returns whether it took one off the queue.
     pub(super) fn start_suspect(&mut self, now: Instant) -> bool {
+        if self.innocents >= MOST_INNOCENTS && self.pardon_first_suspect() {
+            return true;
+        }
         let idle = self.read_ahead.running.messages == 0;
         let Some(&id) = self.suspects.front().filter(|_| idle) else { return false };
         let Some((handler, message)) = self.next_attempt(id, now) else {
@@ -47,11 +55,7 @@ impl Dispatcher {
         let task = self.runner.spawn(id, async move {
             let _turn = turn.0.lock().await;
             persist("record a start", || settler.record(tag, starting.clone())).await;
-            if settler.lease().is_lost(Instant::now()) {
-                // The sweep cancels this task.
-                std::future::pending::<()>().await;
-            }
-            let ran = runner::run(stack, message).await;
+            let ran = runner::run(stack, message, settler.lease().clone()).await;
             survived.finished.extend(ran.outcome.is_ok().then_some(name));
             persist("record an end", || settler.record(tag, survived.clone())).await;
             Ended::Ran(ran)
@@ -59,6 +63,20 @@ impl Dispatcher {
         // A release stores this, so a run that is merely cancelled does not count as a death.
         self.events[self.jobs[id].event].progress.get_or_insert_default();
         self.take_slot(id, handler, task);
+        true
+    }
+
+    /// Queues it like any other job, unless it runs or has been alone at a death.
+    fn pardon_first_suspect(&mut self) -> bool {
+        let Some(&id) = self.suspects.front() else { return false };
+        let event = &mut self.events[self.jobs[id].event];
+        let was_alone = event.progress.as_ref().is_some_and(|progress| progress.solo.is_some());
+        if was_alone || !matches!(self.jobs[id].stage, Stage::Queued) {
+            return false;
+        }
+        event.is_suspect = false;
+        self.suspects.pop_front();
+        self.enqueue(id, false);
         true
     }
 
