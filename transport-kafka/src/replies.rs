@@ -104,7 +104,7 @@ impl Replies {
         let read =
             if broker.wire.asena.is_some() { 0..partitions } else { partition..partition + 1 };
         let ids: Vec<_> = read.clone().map(|partition| (topic.clone(), partition)).collect();
-        let mut positions: Vec<_> =
+        let mut positions: Vec<i64> =
             broker.bounds(&ids)?.iter().map(|log| log.start.max(log.end - *look_back)).collect();
         let starts = positions.iter().map(|&position| Offset::Offset(position));
         let assigned = reader.assign(&partition_list(ids.iter().zip(starts)));
@@ -113,6 +113,7 @@ impl Replies {
         self.address.send_replace(Some(Ok(ReplyAddress { topic: topic.clone(), partition })));
 
         let mut heard_at = Instant::now();
+        let mut was_behind_at = None;
         while !broker.closed.is_cancelled() && broker.losses() == losses {
             match reader.poll(FETCH_WAIT) {
                 Some(Ok(message)) => {
@@ -129,7 +130,7 @@ impl Replies {
                 Some(Err(error)) if ends_reader(&error) => {
                     return Err(unavailable("read replies", error));
                 }
-                None if heard_at.elapsed() > QUIET && broker.contact.latency().is_some() => {
+                _ if heard_at.elapsed() > QUIET && broker.contact.latency().is_some() => {
                     heard_at = Instant::now();
                     let count = broker.partitions(&topic);
                     if matches!(count, Ok(Some(count)) if count > partitions) {
@@ -141,6 +142,14 @@ impl Replies {
                     {
                         broker.report_loss(&format!("the topic {topic} was deleted"));
                         return Err(unavailable("read replies", "their topic was deleted"));
+                    }
+                    // After a broker's restart a client may stop fetching, and report nothing.
+                    let unread = logs.iter().zip(&positions).map(|(log, &at)| log.end - at).max();
+                    if let Some(unread @ 1..) = unread
+                        && was_behind_at.replace(positions.clone()).as_ref() == Some(&positions)
+                    {
+                        *look_back += unread;
+                        return Err(unavailable("read replies", "some are there but do not come"));
                     }
                 }
                 _ => {}
