@@ -1,0 +1,7 @@
+//! Faults done to real processes, on Redis and on Kafka.
+
+mod planted;
+mod processes;
+mod schedule;
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_faults");
