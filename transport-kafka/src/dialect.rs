@@ -91,7 +91,7 @@ fn stored_at(message: &BorrowedMessage<'_>) -> u64 {
 
 /// The id in a record, if its sender gave it one.
 pub(crate) fn own_id(message: &BorrowedMessage<'_>) -> Option<MessageId> {
-    text(message, ID).map(MessageId::from)
+    text(message, ID).filter(|id| !id.is_empty()).map(MessageId::from)
 }
 
 impl Asena {

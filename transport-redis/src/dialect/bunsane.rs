@@ -213,7 +213,8 @@ impl Peer for BunSane {
         let (json, object) = parse::<Incoming>(data)?;
         self.check(json, object.sig)?;
         let subject = object.event.text().ok_or("it has no subject in `event`")?;
-        let own_id = object.correlation_id.text().map(|id| MessageId::from(&*id));
+        let own_id = object.correlation_id.text().filter(|id| !id.is_empty());
+        let own_id = own_id.map(|id| MessageId::from(&*id));
         let has_own_id = own_id.is_some();
         let mut message = Envelope::received(
             own_id.unwrap_or_else(|| entry.id.into()),

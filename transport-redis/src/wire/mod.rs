@@ -50,7 +50,8 @@ pub(crate) fn decode_requests(
 fn decode_plain(entry: &Entry, stream: &str) -> Result<Envelope, String> {
     let subject = entry.text("subject").ok_or("it has neither a postroad nor a subject field")?;
     let subject = Subject::new(subject).map_err(|error| error.message().to_owned())?;
-    let id = entry.text("id").map_or_else(|| entry.message_id(stream), MessageId::from);
+    let id = entry.text("id").filter(|id| !id.is_empty());
+    let id = id.map_or_else(|| entry.message_id(stream), MessageId::from);
     let source = entry.text("source").unwrap_or_default().into();
     let payload = entry.field("data").cloned().unwrap_or_default();
     let mut event = Envelope::received(id, subject, source, entry.id.millis, Some(payload));

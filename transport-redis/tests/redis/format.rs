@@ -9,7 +9,7 @@ const ORDERS: &str = "postroad:events:{order}";
 #[tokio::test]
 async fn a_plain_entry_is_an_event() {
     let (redis, handled) = (Redis::start(), Handled::default());
-    let id = redis.cli(["XADD", ORDERS, "*", "subject", "order.placed", "data", "0"]);
+    let id = redis.cli(["XADD", ORDERS, "*", "subject", "order.placed", "data", "0", "id", ""]);
     let full = ["subject", "order.placed", "data", "1", "id", "mine", "source", "cron", "key", "k"];
     redis.cli(["XADD", ORDERS, "*"].into_iter().chain(full));
     redis.cli(["HSETNX", "postroad:registry:{postroad}:families", "events order", "0"]);
