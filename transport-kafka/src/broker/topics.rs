@@ -1,6 +1,7 @@
 //! Looking up, creating and deleting topics.
 
 use std::{
+    cell::Cell,
     collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
@@ -13,7 +14,7 @@ use rdkafka::{
     admin::{AdminClient, AdminOptions, NewTopic, TopicReplication},
     client::Client,
     consumer::Consumer as _,
-    error::RDKafkaErrorCode as Code,
+    error::{KafkaError, RDKafkaErrorCode as Code},
 };
 
 use super::Broker;
@@ -78,11 +79,18 @@ pub(crate) fn offsets_at(
         return Ok(Vec::new());
     }
     let failed = |why: &dyn std::fmt::Display| unavailable("look up offsets", why);
+    let is_leader_starting = Cell::new(false);
+    let refused = |why: KafkaError| {
+        if why.rdkafka_error_code() == Some(Code::NotLeaderForPartition) {
+            is_leader_starting.set(true);
+        }
+        failed(&why)
+    };
     let ask = |patience| -> Result<Vec<_>> {
         let asked = partition_list(partitions.iter().map(|id| (id, at)));
-        let found = client.offsets_for_times(asked, patience).map_err(|why| failed(&why))?;
+        let found = client.offsets_for_times(asked, patience).map_err(refused)?;
         let offsets = found.elements().into_iter().map(|found| {
-            found.error().map_err(|why| failed(&why))?;
+            found.error().map_err(refused)?;
             let offset = found.offset().to_raw().filter(|&offset| offset >= 0);
             if offset.is_none() && !matches!(at, Offset::Offset(_)) {
                 return Err(failed(&"none came"));
@@ -93,14 +101,15 @@ pub(crate) fn offsets_at(
     };
     let began = Instant::now();
     // The inner error is final.
-    look_up(|patience| {
+    let round = |patience: Duration| {
+        let asked = Instant::now();
         let error = match ask(patience) {
             Ok(offsets) => return Ok(Ok(offsets)),
             Err(error) => error,
         };
         // The client goes by what it last heard of a topic, until it is made to ask again.
         for ids in partitions.chunk_by(|a, b| a.0 == b.0) {
-            let (topic, left) = (&ids[0].0, LOOKUP_TIMEOUT.saturating_sub(began.elapsed()));
+            let (topic, left) = (&ids[0].0, patience.saturating_sub(asked.elapsed()));
             if left.is_zero() {
                 break;
             }
@@ -109,7 +118,14 @@ pub(crate) fn offsets_at(
             }
         }
         Err(error)
-    })?
+    };
+    loop {
+        match look_up(round) {
+            // A busy broker names itself the leader many seconds before it has opened a new log.
+            Err(_) if is_leader_starting.take() && began.elapsed() < ADMIN_TIMEOUT => {}
+            outcome => return outcome?,
+        }
+    }
 }
 
 impl Broker {
