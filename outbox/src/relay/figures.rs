@@ -23,12 +23,14 @@ pub(super) struct Figures {
     pub published: AtomicUsize,
     pub publish_failed: AtomicUsize,
     counted: Mutex<Vec<OutboxStatus>>,
+    /// Since when the rows cannot be counted. That time counts as lag, so that its alert fires.
+    blind_since: Mutex<Option<Instant>>,
 }
 
 impl Figures {
     pub fn new(staged: watch::Receiver<u64>) -> Self {
-        let (claimed, published, publish_failed, counted) = Default::default();
-        Self { staged, claimed, published, publish_failed, counted }
+        let (claimed, published, publish_failed, counted, blind_since) = Default::default();
+        Self { staged, claimed, published, publish_failed, counted, blind_since }
     }
 
     pub fn measurements(&self) -> Vec<Measurement> {
@@ -36,6 +38,7 @@ impl Figures {
         let sum = |part: fn(&OutboxStatus) -> u64| counted.iter().map(part).sum::<u64>() as f64;
         let (pending, parked) = (sum(|status| status.pending), sum(|status| status.parked));
         let lag = counted.iter().map(|status| status.lag_seconds).fold(0.0, f64::max);
+        let lag = lag + self.blind_since.lock().map_or(0.0, |since| since.elapsed().as_secs_f64());
         let staged = *self.staged.borrow() as f64;
         let [claimed, published, failed] = [&self.claimed, &self.published, &self.publish_failed]
             .map(|counter| counter.load(Relaxed) as f64);
@@ -61,9 +64,13 @@ pub(super) async fn keep_counting(shared: &Shared) {
         match rows.and_then(status::decode_counts) {
             Ok(counted) => {
                 *shared.figures.counted.lock() = counted;
+                *shared.figures.blind_since.lock() = None;
                 wait = (started.elapsed() * 50).clamp(wait, 12 * wait);
             }
-            Err(error) => tracing::debug!("could not count the outbox's rows: {error}"),
+            Err(error) => {
+                shared.figures.blind_since.lock().get_or_insert(started);
+                tracing::debug!("could not count the outbox's rows: {error}");
+            }
         }
         tokio::time::sleep(wait).await;
     }

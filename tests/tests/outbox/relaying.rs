@@ -212,5 +212,8 @@ async fn the_relay_reports_its_figures() {
         ("outbox_lag_seconds", 0.0),
     ];
     eventually("the figures", || figures() == expected).await;
+    shop.sql("ALTER TABLE postroad_outbox RENAME TO away").await;
+    eventually("an unreadable outbox to lag", || figures()[6].1 > 0.0).await;
+    shop.sql("ALTER TABLE away RENAME TO postroad_outbox").await;
     relay.stop().await;
 }
