@@ -13,11 +13,13 @@ use crate::{Envelope, Error, Headers, MessageId, Subject, settings::after};
 const CURRENT_VERSION: &[u8] = b"1";
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'&').add(b'=');
 
+/// The next five in one, with spaces between them. A header costs more than its bytes.
+const STAMP: &str = "postroad-message";
 const VERSION: &str = "postroad-v";
-const ID: &str = "postroad-id";
 const SUBJECT: &str = "postroad-subject";
 const SOURCE: &str = "postroad-source";
 const TIME: &str = "postroad-time";
+const ID: &str = "postroad-id";
 const TARGET: &str = "postroad-target";
 const HANDLER: &str = "postroad-handler";
 const TIMEOUT: &str = "postroad-timeout";
@@ -69,11 +71,8 @@ impl Decoded {
 impl HeaderFormat {
     /// Writes the headers of an event. Its body is the payload.
     pub fn write_event(self, event: &Envelope, mut put: impl FnMut(&str, Option<&[u8]>)) {
-        self.write_identity(&event.id, &mut put);
+        self.write_origin(event, &mut put);
         let mut own = |name, value: &[u8]| put(name, Some(&self.escape(value)));
-        own(SUBJECT, event.subject.as_bytes());
-        own(SOURCE, event.source.as_bytes());
-        own(TIME, decimal(event.timestamp, &mut [0; 20]));
         event.target.iter().for_each(|target| own(TARGET, target.as_bytes()));
         event.handler.iter().for_each(|handler| own(HANDLER, handler.as_bytes()));
         if self == Self::Binary {
@@ -127,12 +126,23 @@ impl HeaderFormat {
         self.write_event(&letter.envelope, put);
     }
 
+    fn write_origin(self, event: &Envelope, put: &mut impl FnMut(&str, Option<&[u8]>)) {
+        let (subject, source) = (event.subject.as_bytes(), event.source.as_bytes());
+        let mut digits = [0; 20];
+        let time = decimal(event.timestamp, &mut digits);
+        if self == Self::Binary && !source.contains(&b' ') {
+            let stamp = |id: &[u8]| [CURRENT_VERSION, subject, source, time, id].join(&b' ');
+            return put(STAMP, Some(&spell(&event.id, stamp)));
+        }
+        self.write_identity(&event.id, put);
+        for (name, value) in [(SUBJECT, subject), (SOURCE, source), (TIME, time)] {
+            put(name, Some(&self.escape(value)));
+        }
+    }
+
     fn write_identity(self, id: &MessageId, put: &mut impl FnMut(&str, Option<&[u8]>)) {
         put(VERSION, Some(CURRENT_VERSION));
-        match id.as_uuid() {
-            Some(uuid) => put(ID, Some(uuid.hyphenated().encode_lower(&mut [0; 36]).as_bytes())),
-            None => put(ID, Some(&self.escape(id.to_string().as_bytes()))),
-        }
+        spell(id, |id| put(ID, Some(&self.escape(id))));
     }
 
     /// Reads an event or a request. Only the subject is required: `position` names a message that
@@ -256,6 +266,10 @@ impl<'a> Own<'a> {
         let mut own = Self { is_escaped: format == HeaderFormat::Text, ..Self::default() };
         for (name, value) in headers {
             let field = match name {
+                STAMP => {
+                    value.into_iter().for_each(|stamp| own.read_stamp(stamp));
+                    continue;
+                }
                 VERSION => &mut own.version,
                 ID => &mut own.id,
                 SUBJECT => &mut own.subject,
@@ -282,12 +296,24 @@ impl<'a> Own<'a> {
         own
     }
 
+    fn read_stamp(&mut self, stamp: &'a [u8]) {
+        let Self { version, subject, source, time, id, .. } = self;
+        let parts = stamp.splitn(5, |&byte| byte == b' ');
+        for (field, part) in [version, subject, source, time, id].into_iter().zip(parts) {
+            field.get_or_insert(part);
+        }
+    }
+
     fn bytes(&self, field: Field<'a>) -> Option<Cow<'a, [u8]>> {
         field.map(|value| if self.is_escaped { percent_decode(value).into() } else { value.into() })
     }
 
     fn with_text<T>(&self, field: Field<'a>, read: impl FnOnce(&str) -> T) -> Option<T> {
-        self.bytes(field).map(|bytes| read(&String::from_utf8_lossy(&bytes)))
+        // The strict check is several times as fast as the lossy one.
+        self.bytes(field).map(|bytes| match str::from_utf8(&bytes) {
+            Ok(text) => read(text),
+            Err(_) => read(&String::from_utf8_lossy(&bytes)),
+        })
     }
 
     fn text(&self, field: Field<'a>) -> Option<SmolStr> {
@@ -301,7 +327,9 @@ impl<'a> Own<'a> {
     fn check_version(&self) -> Result<(), Box<str>> {
         match self.version {
             None | Some(CURRENT_VERSION) => Ok(()),
-            Some(_) => Err("its postroad-v header names a format other than 1".into()),
+            Some(_) => {
+                Err("its postroad-message or postroad-v header names a format other than 1".into())
+            }
         }
     }
 
@@ -318,6 +346,13 @@ impl<'a> Own<'a> {
         envelope.target = self.text(self.target);
         envelope.handler = self.text(self.handler);
         Ok(envelope)
+    }
+}
+
+fn spell<T>(id: &MessageId, take: impl FnOnce(&[u8]) -> T) -> T {
+    match id.as_uuid() {
+        Some(uuid) => take(uuid.hyphenated().encode_lower(&mut [0; 36]).as_bytes()),
+        None => take(id.to_string().as_bytes()),
     }
 }
 

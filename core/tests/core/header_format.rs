@@ -39,7 +39,7 @@ fn bytes() -> impl Strategy<Value = Option<Bytes>> {
 
 prop_compose! {
     fn envelopes()(
-        (id, subject, source) in (option::of(".{1,12}"), "[a-c%=&é]{1,4}(\\.[a-c]{1,3})?", "[a-z]{0,4}"),
+        (id, subject, source) in (option::of(".{1,12}"), "[a-c%=&é]{1,4}(\\.[a-c]{1,3})?", "[a-c ]{0,4}"),
         (target, handler) in (option::of("[a-z]{1,4}"), option::of(".{1,12}")),
         (key, payload, timestamp) in (bytes(), bytes(), any::<u64>()),
         headers in vec(("[a-b&=% é]{1,3}", bytes()), 0..5),
@@ -62,9 +62,9 @@ fn carried(format: HeaderFormat, event: &Envelope) -> (Option<Bytes>, Option<Byt
 }
 
 fn any_headers() -> impl Strategy<Value = Vec<(String, Option<Vec<u8>>)>> {
-    let name =
-        "postroad-(v|id|subject|subject|time|timeout|key|null|headers|error|attempts|x)|.{0,4}";
-    let text = "1|a\\.b|[0-9]{0,22}|[%&=a0-9]{0,8}".prop_map(String::into_bytes);
+    let name = "postroad-(message|v|id|subject|subject|time|timeout|key|null|headers|error|attempts|x)|.{0,4}";
+    let text =
+        "[12]( [a1]{0,2}){0,6}|a\\.b|[0-9]{0,22}|[%&=a0-9]{0,8}".prop_map(String::into_bytes);
     vec((name, option::of(prop_oneof![text, vec(any::<u8>(), 0..8)])), 0..10)
 }
 

@@ -149,11 +149,7 @@ async fn other_clients_read_and_write_the_namespaces_events() {
     let time = seen.until(1).await[0].0.timestamp().duration_since(std::time::UNIX_EPOCH).unwrap();
     assert_eq!(
         kcat(&topic, &["-C", "-e", "-f", "%k|%s|%h\n"], "").trim(),
-        format!(
-            "k|[7]|postroad-v=1,postroad-id={id},postroad-subject=job.added,\
-             postroad-source=worker,postroad-time={},own=1",
-            time.as_millis()
-        )
+        format!("k|[7]|postroad-message=1 job.added worker {} {id},own=1", time.as_millis())
     );
 
     kcat(&topic, &["-P", "-H", "postroad-subject=job.typed"], "[8]\n");
