@@ -10,6 +10,7 @@
 //! ```
 
 mod broker;
+mod chunks;
 mod client;
 mod config;
 mod dialect;

@@ -15,6 +15,7 @@ use rdkafka::{
 };
 
 use crate::{
+    chunks,
     config::{Config, ExternalTopic, invalid},
     dialect::{self, Asena},
     names::{Names, Place, stable_hash},
@@ -278,7 +279,7 @@ fn sent_at(message: &BorrowedMessage<'_>) -> Option<i64> {
 }
 
 fn key_and_payload(message: &BorrowedMessage<'_>) -> (Option<Bytes>, Option<Bytes>) {
-    (message.key().map(Bytes::copy_from_slice), message.payload().map(Bytes::copy_from_slice))
+    (message.key().map(chunks::copy), message.payload().map(chunks::copy))
 }
 
 pub(crate) fn position(message: &BorrowedMessage<'_>) -> MessageId {
