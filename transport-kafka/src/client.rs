@@ -28,26 +28,20 @@ pub(crate) type PartitionId = (SmolStr, i32);
 
 /// What a client is for.
 pub(crate) enum Role<'a> {
-    Producer,
+    /// Lets a record wait for `linger`, to share a request with those that follow.
+    Producer { linger: Duration },
     /// Asks about topics, or administers them.
     Lookup,
     /// Reads the partitions that it is given, and joins no group.
-    Reader {
-        name: &'a str,
-        group: &'a str,
-        wait: Duration,
-    },
+    Reader { name: &'a str, group: &'a str, wait: Duration },
     /// Holds a place in a group and commits, and reads nothing.
-    Member {
-        group: &'a str,
-        assignor: &'a str,
-    },
+    Member { group: &'a str, assignor: &'a str },
 }
 
 impl Role<'_> {
     fn name(&self) -> &str {
         match self {
-            Self::Producer => "producer",
+            Self::Producer { .. } => "producer",
             Self::Lookup => "lookup",
             Self::Reader { name, .. } => name,
             Self::Member { .. } => "member",
@@ -84,11 +78,10 @@ pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
     set("topic.metadata.refresh.interval.ms", &30_000);
     match role {
         Role::Lookup => {}
-        Role::Producer => {
+        Role::Producer { linger } => {
             set("enable.idempotence", &true);
             set("partitioner", &"murmur2_random");
-            // Records that queue behind the writes in flight make the batches.
-            set("linger.ms", &0);
+            set("linger.ms", &(linger.as_secs_f64() * 1000.0));
             set("message.timeout.ms", &settings.publish_timeout.as_millis());
             // The app and the topic have their own limits, and a dead letter must always fit.
             set("message.max.bytes", &1_000_000_000);
@@ -105,8 +98,8 @@ pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
             set("max.partition.fetch.bytes", &(1 << 20));
             set("receive.message.max.bytes", &(settings.max_message_size + 100_000_000));
             set("queued.max.messages.kbytes", &4096);
-            set("queued.min.messages", &20_000);
-            set("fetch.queue.backoff.ms", &10);
+            set("queued.min.messages", &8000);
+            set("fetch.queue.backoff.ms", &5);
         }
         Role::Member { group, assignor } => {
             // A commit waits behind a join, which waits for others to drain or to time out.

@@ -1,6 +1,7 @@
 //! Writing records in order, through topics that have yet to be created or have vanished.
 
 mod producer;
+mod spread;
 
 use std::{
     collections::VecDeque,
@@ -17,19 +18,22 @@ use parking_lot::{Mutex, RwLock};
 use postroad_core::{Error, ErrorKind, Result, SmolStr};
 use rdkafka::{
     error::{KafkaError, RDKafkaErrorCode as Code},
-    producer::{BaseRecord, Producer as _},
+    producer::BaseRecord,
 };
 use tokio::sync::oneshot;
 
-use super::{Broker, topics::partitions};
+use super::Broker;
 use crate::{client, names::Place, wire::Record};
 use producer::Producer;
+use spread::Spread;
 
 /// How long a subject that was served before may take to get its topic back.
 const RESPONDER_RETURNS: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(50);
-/// The most records with no key that go to one partition in a row.
-const LONGEST_RUN: u64 = 256;
+/// With this many writes to a topic under way, waiting for a batch is the faster way.
+const CROWD: u64 = 32;
+/// A crowd that was confirmed all at once is taken to come back within this time.
+const CROWD_RETURNS: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 pub(super) struct Writer {
@@ -58,9 +62,8 @@ struct Gate {
     held: VecDeque<(Record, Box<Write>)>,
     is_opening: bool,
     was_open: bool,
-    /// Picks the partition of records with no key.
-    turn: u32,
-    run: u64,
+    spread: Spread,
+    crowded_until: Option<Instant>,
 }
 
 /// One record's way to the broker.
@@ -91,19 +94,27 @@ impl Topic {
         self.begun.load(Relaxed).saturating_sub(self.ended.load(Relaxed))
     }
 
+    /// Lone records take the partitions in turn. Under load they come in runs, which make batches.
+    /// The calls that wait at one time must still be shared among the responders.
+    fn longest_run(&self, batches: bool) -> u64 {
+        if self.is_for_requests() || !batches { self.under_way() / 2 } else { u64::MAX }
+    }
+
     fn is_for_requests(&self) -> bool {
         matches!(self.place, Place::Requests(..))
     }
 }
 
 impl Gate {
-    /// Lone records take the partitions in turn. Under load they come in runs, which make batches.
-    fn next_partition(&mut self, partitions: i32, under_way: u64) -> i32 {
-        self.run += 1;
-        if self.run > (under_way / 2).min(LONGEST_RUN) {
-            (self.turn, self.run) = (self.turn.wrapping_add(1), 1);
+    /// A topic's records with a key all go one way, which keeps their order.
+    fn batches(&mut self, topic: &Topic, record: &Record, now: Instant) -> bool {
+        if record.key.is_some() {
+            return !matches!(topic.place, Place::Requests(..) | Place::Routes(_));
         }
-        (self.turn % partitions.unsigned_abs()) as i32
+        if topic.under_way() >= CROWD {
+            self.crowded_until = Some(now + CROWD_RETURNS);
+        }
+        self.crowded_until.is_some_and(|until| now < until)
     }
 }
 
@@ -141,9 +152,7 @@ impl Broker {
             return Arc::clone(topic);
         }
         let name = self.wire.names.topic(&place);
-        // Processes that send one record each must not all pick one partition.
-        let gate = Mutex::new(Gate { turn: fastrand::u32(..), ..Gate::default() });
-        let (begun, ended, reviewed) = Default::default();
+        let (gate, begun, ended, reviewed) = Default::default();
         let topic = Topic { name, place: place.clone(), gate, begun, ended, reviewed };
         Arc::clone(self.writer.topics.write().entry(place).or_insert(Arc::new(topic)))
     }
@@ -165,11 +174,17 @@ impl Broker {
             && let Some((mut record, write)) = gate.held.pop_front()
         {
             let Some(producer) = &*producer else { continue };
+            let batches = gate.batches(topic, &record, write.began);
             let partition = match (record.partition, &record.key) {
-                (None, None) => Some(gate.next_partition(partitions, topic.under_way())),
+                (None, None) => {
+                    let size = record.payload.as_ref().map_or(0, |payload| payload.len());
+                    let turn = gate.spread.turn(write.began, size, topic.longest_run(batches));
+                    Some((turn % partitions.unsigned_abs()) as i32)
+                }
                 (chosen, _) => chosen,
             };
-            let sent = producer.send(BaseRecord {
+            let client = if batches { &producer.batching } else { &producer.prompt };
+            let sent = client.send(BaseRecord {
                 topic: &topic.name,
                 partition,
                 key: record.key.as_deref(),
@@ -210,9 +225,8 @@ impl Broker {
     }
 
     fn find_or_create(&self, topic: &Topic) -> Result<i32> {
-        // Asking through the producer also brings its own view up to date.
         let producer = self.producer()?;
-        let count = match partitions(producer.client(), &topic.name)? {
+        let count = match producer.partitions(&topic.name)? {
             Some(count) => count,
             None => self.create_for_writing(topic, &producer)?,
         };
@@ -227,7 +241,8 @@ impl Broker {
             return Err(Error::new(ErrorKind::NotFound, why));
         }
         self.ensure(std::slice::from_ref(&topic.place))?;
-        partitions(producer.client(), &topic.name)?
+        producer
+            .partitions(&topic.name)?
             .ok_or_else(|| client::unavailable("find a new topic", &topic.name))
     }
 

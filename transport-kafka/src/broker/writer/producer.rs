@@ -1,4 +1,4 @@
-//! The producer: its confirmations, and replacing it when it can no longer be trusted.
+//! The producers: their confirmations, and replacing them when they can no longer be trusted.
 
 use std::{
     sync::{Arc, Weak, atomic::Ordering::Relaxed},
@@ -15,13 +15,36 @@ use rdkafka::{
 
 use super::{Broker, Topic, Write, never_stored};
 use crate::{
+    broker::topics::partitions,
     client::{self, Role},
     names::Place,
     threads::Detached,
     wire::Record,
 };
 
-pub(super) type Producer = Detached<ThreadedProducer<Reports>>;
+/// librdkafka sleeps in whole milliseconds, so anything up to one costs the same.
+const LINGER: Duration = Duration::from_micros(900);
+
+type Client = Detached<ThreadedProducer<Reports>>;
+
+/// Two clients, because a client's linger is fixed. With none, a crowd of records makes many small
+/// requests, and librdkafka's thread spins while records wait behind those in flight.
+pub(super) struct Producer {
+    pub prompt: Client,
+    pub batching: Client,
+}
+
+impl Producer {
+    /// Asking through each client also brings its own view up to date.
+    pub fn partitions(&self, topic: &str) -> Result<Option<i32>> {
+        let prompt = partitions(self.prompt.client(), topic)?;
+        Ok(prompt.min(partitions(self.batching.client(), topic)?))
+    }
+
+    fn is_dead(&self) -> bool {
+        [&self.prompt, &self.batching].iter().any(|one| one.client().fatal_error().is_some())
+    }
+}
 
 impl Broker {
     pub(super) fn producer(&self) -> Result<Arc<Producer>> {
@@ -32,10 +55,13 @@ impl Broker {
     /// The old producer is dropped, which reports its unsent records as purged.
     pub fn replace_producer(self: &Arc<Self>) -> Result<()> {
         self.writer.losses_seen.store(self.losses(), Relaxed);
-        let reports = Reports(Arc::downgrade(self));
-        let new = client::create(&self.config, &self.identity.settings, Role::Producer, reports)?;
+        let create = |linger| {
+            let (role, reports) = (Role::Producer { linger }, Reports(Arc::downgrade(self)));
+            client::create(&self.config, &self.identity.settings, role, reports).map(Detached::new)
+        };
+        let new = Producer { prompt: create(Duration::ZERO)?, batching: create(LINGER)? };
         self.known_topics().iter().for_each(|topic| topic.gate.lock().partitions = None);
-        *self.writer.producer.write() = Some(Arc::new(Detached::new(new)));
+        *self.writer.producer.write() = Some(Arc::new(new));
         Ok(())
     }
 
@@ -64,7 +90,7 @@ impl Broker {
         // records of one for the other's duplicates. While nothing is under way a new id is free.
         let may_be_confused = after_outage && topics.iter().all(|topic| topic.under_way() == 0);
         let is_outdated = self.writer.losses_seen.load(Relaxed) != self.losses();
-        let is_dead = self.producer().is_ok_and(|p| p.client().fatal_error().is_some());
+        let is_dead = self.producer().is_ok_and(|producer| producer.is_dead());
         if (has_vanished || may_be_confused || is_outdated || is_dead)
             && let Err(error) = self.replace_producer()
         {
@@ -75,8 +101,10 @@ impl Broker {
     /// Whether the producer reaches the broker.
     pub fn probe(&self) -> Result<()> {
         let producer = self.producer()?;
-        let answer =
-            producer.client().fetch_metadata(Some(&self.wire.names.ping()), client::LOOKUP_TIMEOUT);
+        let answer = producer
+            .prompt
+            .client()
+            .fetch_metadata(Some(&self.wire.names.ping()), client::LOOKUP_TIMEOUT);
         answer.map(drop).map_err(|why| client::unavailable("reach Kafka", why))
     }
 
