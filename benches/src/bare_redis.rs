@@ -83,3 +83,17 @@ impl Contender for Ping {
         handle_reply(order, order)
     }
 }
+
+/// One round trip as an async program makes it: on the crate's multiplexed connection.
+pub(crate) struct AsyncPing(MultiplexedConnection);
+
+impl Contender for AsyncPing {
+    async fn start(job: &'static Job, _: Role) -> Result<Self> {
+        Ok(Self(connect(job).await?))
+    }
+
+    async fn send(&self, order: &Order) -> Result {
+        cmd("PING").exec_async(&mut self.0.clone()).await?;
+        handle_reply(order, order)
+    }
+}

@@ -12,6 +12,7 @@ pub fn run_job() -> ! {
         ("postroad", _) => run::<service::Service>(),
         ("redis", false) => run::<bare_redis::Events>(),
         ("redis", true) => run::<bare_redis::Ping>(),
+        ("redis-async", true) => run::<bare_redis::AsyncPing>(),
         ("rdkafka", false) => run::<bare_kafka::Events>(),
         ("rdkafka", true) => run::<bare_kafka::Hops>(),
         (framework, _) => fail(format!("there is no contender {framework}")),

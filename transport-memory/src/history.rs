@@ -9,7 +9,8 @@ const BYTES: usize = 32 << 20;
 
 #[derive(Default)]
 pub(crate) struct History {
-    events: VecDeque<Arc<Envelope>>,
+    /// With their sizes, so that trimming need not look into them.
+    events: VecDeque<(Arc<Envelope>, usize)>,
     bytes: usize,
 }
 
@@ -20,19 +21,20 @@ impl History {
         let limit = limit.unwrap_or(EVENTS);
         let (most_events, most_bytes) =
             if is_only_copy { (limit.saturating_mul(10), BYTES * 8) } else { (limit, BYTES) };
-        self.bytes += event.size();
-        self.events.push_back(event);
+        let size = event.size();
+        self.bytes += size;
+        self.events.push_back((event, size));
         let mut trimmed = 0;
         while (self.events.len() > most_events || self.bytes > most_bytes)
-            && let Some(oldest) = self.events.pop_front()
+            && let Some((_, size)) = self.events.pop_front()
         {
-            self.bytes -= oldest.size();
+            self.bytes -= size;
             trimmed += 1;
         }
         trimmed
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Envelope>> {
-        self.events.iter()
+        self.events.iter().map(|(event, _)| event)
     }
 }

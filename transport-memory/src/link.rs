@@ -21,6 +21,8 @@ pub(crate) struct Link {
     pub calls: PendingCalls,
     /// Wakes the [`pump`].
     pub wake: Notify,
+    /// Its last event joined a long queue.
+    pub should_yield: AtomicBool,
     /// Settling takes only this lock, so it never waits for a sender and is safe under the broker's.
     unapplied: Mutex<Vec<Settlement>>,
     crashed: AtomicBool,
@@ -42,8 +44,8 @@ pub(crate) enum Verdict {
 
 impl Link {
     pub fn new(id: u64, identity: Identity) -> Self {
-        let (calls, wake, unapplied, crashed, closed) = Default::default();
-        Self { id, identity, calls, wake, unapplied, crashed, closed }
+        let (calls, wake, should_yield, unapplied, crashed, closed) = Default::default();
+        Self { id, identity, calls, wake, should_yield, unapplied, crashed, closed }
     }
 
     pub fn namespace(&self) -> &str {

@@ -30,6 +30,8 @@ pub(crate) struct Namespace {
     /// By link id. A crashed one stays until its app stops.
     pub replicas: BTreeMap<u64, Replica>,
     pub dead_letters: HashMap<SmolStr, BTreeMap<u64, DeadLetter>>,
+    /// Whether the last event joined a long queue.
+    pub is_behind: bool,
     pub tails: Vec<(Pattern, mpsc::Sender<Arc<Envelope>>)>,
 }
 
@@ -158,6 +160,7 @@ impl Namespace {
         if let Some(service) = &event.target {
             let inbox = self.queue(service, Source::Inbox);
             self.queues[inbox].push(Message::new(event, now, None));
+            self.is_behind = self.queues[inbox].is_behind();
             return 0;
         }
         let name = event.subject.first_segment();
@@ -172,6 +175,7 @@ impl Namespace {
         for &queue in &segment.subscribers {
             self.queues[queue].push(Message::new(Arc::clone(&event), now, None));
         }
+        self.is_behind = segment.subscribers.iter().any(|&queue| self.queues[queue].is_behind());
         if !segment.subscribers.is_empty() {
             segment.history.push(event, history_limit, false);
             return 0;

@@ -21,6 +21,9 @@ const MAX_BATCH: usize = 256;
 /// Expired requests are left for a responder to count, until this many requests wait.
 const MAX_IDLE_REQUESTS: usize = 10_000;
 
+/// With more than this waiting for a reader, senders are outrunning it.
+const LONG_QUEUE: usize = 1024;
+
 pub(crate) type QueueId = usize;
 
 pub(crate) struct Message {
@@ -178,6 +181,10 @@ impl Queue {
 
     pub fn clear(&mut self) {
         *self = Self { readers: std::mem::take(&mut self.readers), ..Self::default() };
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.ready.len() > LONG_QUEUE && !self.readers.is_empty()
     }
 
     pub fn is_settled(&self) -> bool {

@@ -1,6 +1,6 @@
 //! All that the broker holds, under one lock: publishing, settling and faults.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use foldhash::HashMap;
 use postroad_core::{Counter, Envelope, Error, ErrorKind, Result};
@@ -102,6 +102,7 @@ impl State {
                 link.identity.counters.add(Counter::UnsubscribedTrimmed, trimmed);
             }
         }
+        link.should_yield.store(space.is_behind, Relaxed);
     }
 
     fn request(&mut self, link: &Arc<Link>, request: Arc<Envelope>) -> Result<()> {

@@ -147,9 +147,14 @@ impl MicroserviceTransport for MemoryTransport {
     }
 
     async fn emit(&self, event: Envelope) -> Result<()> {
-        self.publish(self.link()?, Publish::Event(Arc::new(event))).await?;
-        // A loop of emits would otherwise never let handlers have the thread.
-        tokio::task::coop::consume_budget().await;
+        let link = self.link()?;
+        self.publish(link, Publish::Event(Arc::new(event))).await?;
+        // A loop of emits would otherwise keep the thread, and many would outrun the handlers.
+        if link.should_yield.load(std::sync::atomic::Ordering::Relaxed) {
+            tokio::task::yield_now().await;
+        } else {
+            tokio::task::coop::consume_budget().await;
+        }
         Ok(())
     }
 

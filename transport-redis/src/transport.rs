@@ -7,6 +7,7 @@ use std::{
 };
 
 use async_trait::async_trait;
+use futures::{TryFutureExt, future::UnwrapOrElse};
 use postroad_core::{
     Envelope, Error, ErrorKind, MessageId, Pattern, Result,
     transport::{
@@ -14,7 +15,10 @@ use postroad_core::{
         TransportHealth,
     },
 };
-use tokio::{sync::oneshot, time::timeout};
+use tokio::{
+    sync::oneshot::{self, error::RecvError},
+    time::timeout,
+};
 
 use crate::{
     Dialect, History,
@@ -107,35 +111,35 @@ impl RedisTransport {
         self.hub.get().ok_or_else(early)
     }
 
-    /// Writes an event where its receivers read it.
-    async fn publish(&self, event: Envelope, keeps_id: bool) -> Result<EntryId> {
+    /// Queues an event where its receivers read it.
+    fn publish(&self, event: Envelope, keeps_id: bool) -> Result<Confirmation> {
         let hub = self.hub()?;
         let family = hub.names.family_of(&event);
         let fields = hub.peer().map(|peer| peer.write_event(&event, keeps_id)).transpose()?;
         let alone =
             fields.map(|fields| dialect::add_entry(hub.names.family(&family).stream(), &fields));
-        self.add_event(family, event, alone).await
+        self.add_event(family, event, alone)
     }
 
-    /// Without `alone` the event is written in the native format.
-    pub(crate) async fn add_event(
+    /// Queues an event. Without `alone` it is written in the native format.
+    pub(crate) fn add_event(
         &self,
         family: Family,
         event: Envelope,
         alone: Option<redis::Cmd>,
-    ) -> Result<EntryId> {
+    ) -> Result<Confirmation> {
         let hub = self.hub()?;
         wire::check_lengths(&event).map_err(|flaw| Error::new(ErrorKind::TooLarge, flaw))?;
         let (sender, outcome) = oneshot::channel();
-        hub.writers.events.push(Write::new(
-            hub,
-            Place::Events(family),
-            Content::Event(event, Some(sender)),
-            alone,
-        ));
-        outcome.await.unwrap_or_else(|_| Err(writer::closed()))
+        let content = Content::Event(event, Some(sender));
+        hub.writers.events.push(Write::new(hub, Place::Events(family), content, alone));
+        Ok(outcome.unwrap_or_else(|_| Err(writer::closed())))
     }
 }
+
+/// The outcome of a queued event. It holds no envelope, which keeps the futures around it small.
+type Confirmation =
+    UnwrapOrElse<oneshot::Receiver<Result<EntryId>>, fn(RecvError) -> Result<EntryId>>;
 
 fn used_twice<T>(_: T) -> Error {
     Error::new(ErrorKind::InvalidConfig, "a Redis transport serves one app, once: make a new one")
@@ -186,7 +190,7 @@ impl MicroserviceTransport for RedisTransport {
     }
 
     async fn emit(&self, event: Envelope) -> Result<()> {
-        self.publish(event, true).await.map(drop)
+        self.publish(event, true)?.await.map(drop)
     }
 
     async fn destroy(&self) -> Result<()> {
@@ -237,7 +241,7 @@ impl MicroserviceTransport for RedisTransport {
 
     async fn hand_over(&self, pattern: &Pattern, event: Envelope) -> Result<()> {
         let service = self.hub()?.identity.service.clone();
-        self.add_event(Family::HandOver(service, pattern.clone()), event, None).await.map(drop)
+        self.add_event(Family::HandOver(service, pattern.clone()), event, None)?.await.map(drop)
     }
 
     fn operations(&self) -> Option<&dyn Operations> {
@@ -252,7 +256,7 @@ impl MicroserviceTransport for RedisTransport {
 #[async_trait]
 impl BrokerIds for RedisTransport {
     async fn emit_unnamed(&self, event: Envelope) -> Result<MessageId> {
-        self.publish(event, false).await.map(MessageId::from)
+        self.publish(event, false)?.await.map(MessageId::from)
     }
 }
 

@@ -20,7 +20,8 @@ use crate::{
 #[derive(Debug)]
 pub(super) struct Draft {
     pub outlet: Outlet,
-    pub envelope: Envelope,
+    /// Boxed, since it is moved at each builder call and each layer.
+    pub envelope: Box<Envelope>,
 }
 
 /// The methods that events and calls share.

@@ -145,7 +145,8 @@ impl Client {
             Error::new(ErrorKind::InvalidPayload, why)
         })?;
         let source = outlet.identity().service.clone();
-        let envelope = Envelope { target, ..Envelope::new(subject, source, payload) };
+        let mut envelope = Box::new(Envelope::new(subject, source, payload));
+        envelope.target = target;
         Ok(Draft { outlet: outlet.clone(), envelope })
     }
 }

@@ -29,7 +29,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Outbound {
     kind: OutboundKind,
-    envelope: Envelope,
+    envelope: Box<Envelope>,
     arrival: Option<Arrival>,
     pub(super) has_chosen_id: bool,
 }
@@ -47,7 +47,11 @@ pub enum OutboundKind {
 }
 
 impl Outbound {
-    pub(super) fn new(kind: OutboundKind, envelope: Envelope, arrival: Option<Arrival>) -> Self {
+    pub(super) fn new(
+        kind: OutboundKind,
+        envelope: Box<Envelope>,
+        arrival: Option<Arrival>,
+    ) -> Self {
         Self { kind, envelope, arrival, has_chosen_id: false }
     }
 
@@ -139,7 +143,7 @@ impl Outlet {
                     Box::pin(async move { port.emit(envelope, arrival, has_chosen_id).await })
                 }
                 OutboundKind::Request => Box::pin(async move { port.call(envelope).await }),
-                OutboundKind::Staged => Box::pin(async move { port.stage(envelope, arrival) }),
+                OutboundKind::Staged => Box::pin(async move { port.stage(*envelope, arrival) }),
             }
         });
         bare.may_hold = false;
@@ -221,11 +225,16 @@ impl Port {
         Ok(Bytes::new())
     }
 
-    async fn emit(&self, event: Envelope, arrival: Option<Arrival>, has_chosen_id: bool) -> Reply {
+    async fn emit(
+        &self,
+        event: Box<Envelope>,
+        arrival: Option<Arrival>,
+        has_chosen_id: bool,
+    ) -> Reply {
         self.admit(&event)?;
         let mut write = match self.transport.broker_ids().filter(|_| !has_chosen_id) {
-            None => self.transport.emit(event).map_ok(|()| Bytes::new()).left_future(),
-            Some(ids) => ids.emit_unnamed(event).map_ok(|id| id.to_string().into()).right_future(),
+            None => self.transport.emit(*event).map_ok(|()| Bytes::new()).left_future(),
+            Some(ids) => ids.emit_unnamed(*event).map_ok(|id| id.to_string().into()).right_future(),
         };
         let first_poll = futures::poll!(&mut write);
         Arrival::announce(arrival, None);
@@ -239,14 +248,14 @@ impl Port {
         written
     }
 
-    async fn call(&self, mut request: Envelope) -> Reply {
+    async fn call(&self, mut request: Box<Envelope>) -> Reply {
         self.admit(&request)?;
         let Identity { counters, settings, .. } = &self.identity;
         let deadline = *request.deadline.get_or_insert_with(|| after(settings.call_timeout));
         let subject = request.subject.clone();
         counters.add(Counter::Calls, 1);
         let timer = counters.call_durations().map(|durations| (durations, Instant::now()));
-        let reply = timeout_at(deadline, self.transport.send(request)).await;
+        let reply = timeout_at(deadline, self.transport.send(*request)).await;
         if let Some((durations, started)) = timer {
             durations.record(started.elapsed());
         }

@@ -74,7 +74,7 @@ impl Operations for RedisTransport {
         match peers::replay(hub, event, position).await? {
             Replay::Emit => Ok(false),
             Replay::Inbox => {
-                self.add_event(hub.names.family_of(event), event.clone(), None).await.map(|_| true)
+                self.add_event(hub.names.family_of(event), event.clone(), None)?.await.map(|_| true)
             }
             Replay::Done => Ok(true),
         }

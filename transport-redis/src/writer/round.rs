@@ -77,6 +77,10 @@ pub(super) async fn keep_writing(hub: Arc<Hub>, queue: fn(&Writers) -> &Queue) {
             continue;
         }
         writer.write_round().await;
+        if writer.round.len() > 1 && writer.is_for_events() {
+            // Their senders are awake. Were the first to write alone, the rest would wait a round trip.
+            tokio::task::yield_now().await;
+        }
         writer.round.retain(|write| !write.has_ended);
         if writer.round.is_empty() {
             (writer.last_fault, writer.has_made_room) = (None, false);
@@ -106,9 +110,12 @@ impl Writer {
         }
     }
 
+    fn is_for_events(&self) -> bool {
+        matches!(self.round.first(), Some(Write { place: Place::Events(_), .. }))
+    }
+
     fn replicas_needed(&self) -> u16 {
-        let is_events = matches!(self.round.first(), Some(Write { place: Place::Events(_), .. }));
-        if is_events { self.hub.config.wait_for_replicas } else { 0 }
+        if self.is_for_events() { self.hub.config.wait_for_replicas } else { 0 }
     }
 
     /// Awaits `work`, and fails each write whose publish timeout ends in that time.
