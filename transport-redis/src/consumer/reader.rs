@@ -6,6 +6,7 @@ use std::{
 };
 
 use foldhash::HashMap;
+use futures::{StreamExt, stream};
 use postroad_core::{Result, transport::Room};
 use redis::Value;
 use tokio::time::Instant;
@@ -138,7 +139,7 @@ impl Reader {
         let selection = self.selector.select(&eligible, least);
         // Long reads of many streams keep an idle service cheap; short ones notice new streams soon.
         let usual = (Duration::from_millis(1) * eligible.len() as u32).clamp(PULSE, 5 * PULSE);
-        let may_block = selection.is_complete && self.connection.is_some();
+        let may_block = selection.is_complete && selection.reads == 1 && self.connection.is_some();
         let block = may_block.then_some(if any_waits { BRIEF_BLOCK } else { usual });
         self.read(selection, &consumer, &group, block).await?;
         self.last_read = Instant::now();
@@ -160,23 +161,32 @@ impl Reader {
         group: &str,
         block: Option<Duration>,
     ) -> Result<()> {
-        let Selection { streams, count, .. } = selection;
+        let Selection { streams, count, reads, .. } = selection;
         let site = Arc::clone(&self.site);
-        let connection = self.connection().await?;
+        let connection = self.connection().await?.clone();
         let Some(_reading) = Reading::begin(&streams) else { return Ok(()) };
         let mut read = command!("XREADGROUP", "GROUP", group, consumer, "COUNT", count);
         read.arg(block.map(|block| ("BLOCK", block.as_millis() as u64))).arg("STREAMS");
         for holding in &streams {
             read.arg(&*holding.key);
-            holding.has_backlog.store(false, SeqCst);
         }
         streams.iter().for_each(|_| _ = read.arg(">"));
         let limit = PATIENCE + block.unwrap_or_default();
-        let reply = site.hub.servers.run_on(connection, &pipeline([read]), limit).await?.pop();
+        let (servers, read) = (&site.hub.servers, &pipeline([read]));
+        let run =
+            |mut connection| async move { servers.run_on(&mut connection, read, limit).await };
+        let mut replies = stream::iter(std::iter::repeat_n(connection, reads)).map(run).buffered(2);
+        while let Some(reply) = replies.next().await {
+            self.deliver(&streams, count, parse(reply?.pop().unwrap_or_default())?);
+        }
+        Ok(())
+    }
 
+    fn deliver(&mut self, streams: &[Arc<Holding>], count: usize, reply: Value) {
+        streams.iter().for_each(|holding| holding.has_backlog.store(false, SeqCst));
         let mut by_key: Option<HashMap<_, _>> = None;
         let (mut entries_read, mut messages, mut largest) = (0, 0, 0);
-        for (key, entries) in wire::streams(parse(reply.unwrap_or_default())?) {
+        for (key, entries) in wire::streams(reply) {
             let holding = if streams.len() <= 64 {
                 streams.iter().find(|holding| holding.key.as_bytes() == key)
             } else {
@@ -188,10 +198,9 @@ impl Reader {
             holding.has_backlog.store(entries.len() >= count, SeqCst);
             entries_read += entries.len();
             largest = entries.iter().map(Entry::size).fold(largest, usize::max);
-            messages += unpack(&site, holding, entries.into_iter().map(Arrival::fresh));
+            messages += unpack(&self.site, holding, entries.into_iter().map(Arrival::fresh));
         }
         self.selector.observe(entries_read, messages, largest);
-        Ok(())
     }
 
     async fn adopt(

@@ -11,13 +11,17 @@ use super::holding::Holding;
 /// An entry's size is known only once it is read, so this is what bounds a read's memory.
 const MOST_ENTRIES: usize = 32;
 /// A peer's entry holds one message, so reads of 32 would spend their time on round trips.
-const MOST_FOREIGN_ENTRIES: usize = 512;
+const MOST_FOREIGN_ENTRIES: usize = 128;
+/// How many such reads are under way at once, so that Redis, the parser and the decoder overlap.
+const FOREIGN_READS: usize = 8;
 /// How many streams that had no backlog are looked at beside those that have.
 const MOST_QUIET: usize = 32;
 
 pub(super) struct Selection {
     pub streams: Vec<Arc<Holding>>,
     pub count: usize,
+    /// How often the read is made.
+    pub reads: usize,
     /// Whether it has every stream that may be read, so that the read may block.
     pub is_complete: bool,
 }
@@ -63,7 +67,9 @@ impl Selector {
         let most = if are_all_foreign { MOST_FOREIGN_ENTRIES } else { MOST_ENTRIES };
         // With 2, a stream that gives one entry is known to have no more.
         let count = (budget.min(most * 2) / sharing.max(1)).clamp(budget.min(2), most);
-        Selection { is_complete: streams.len() == eligible.len(), streams, count }
+        let reads = if are_all_foreign { budget / (count * sharing.max(1)) } else { 1 };
+        let reads = reads.clamp(1, FOREIGN_READS);
+        Selection { is_complete: streams.len() == eligible.len(), streams, count, reads }
     }
 }
 
