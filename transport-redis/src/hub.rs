@@ -131,6 +131,12 @@ impl Hub {
         self.system().zip(self.peer())
     }
 
+    /// The peer whose entries the family's streams hold. In a BunSane fleet our own streams hold
+    /// them too, so that nothing reaches a handler without the check of its signature.
+    pub fn peer_of(&self, keys: &FamilyKeys) -> Option<&dyn Peer> {
+        self.peer().filter(|_| keys.is_foreign() || self.system() == Some(System::BunSane))
+    }
+
     pub fn publishes_replies(&self) -> bool {
         self.system() == Some(System::Asena)
     }

@@ -115,9 +115,7 @@ impl RedisTransport {
     fn publish(&self, event: Envelope, keeps_id: bool) -> Result<Confirmation> {
         let hub = self.hub()?;
         let family = hub.names.family_of(&event);
-        let fields = hub.peer().map(|peer| peer.write_event(&event, keeps_id)).transpose()?;
-        let alone =
-            fields.map(|fields| dialect::add_entry(hub.names.family(&family).stream(), &fields));
+        let alone = as_peer_entry(hub, &family, &event, keeps_id)?;
         self.add_event(family, event, alone)
     }
 
@@ -140,6 +138,18 @@ impl RedisTransport {
 /// The outcome of a queued event. It holds no envelope, which keeps the futures around it small.
 type Confirmation =
     UnwrapOrElse<oneshot::Receiver<Result<EntryId>>, fn(RecvError) -> Result<EntryId>>;
+
+/// The command that writes the event, if the family holds a peer's entries.
+fn as_peer_entry(
+    hub: &Hub,
+    family: &Family,
+    event: &Envelope,
+    keeps_id: bool,
+) -> Result<Option<redis::Cmd>> {
+    let Some(keys) = hub.peer().map(|_| hub.names.family(family)) else { return Ok(None) };
+    let fields = hub.peer_of(&keys).map(|peer| peer.write_event(event, keeps_id)).transpose()?;
+    Ok(fields.map(|fields| dialect::add_entry(keys.stream(), &fields)))
+}
 
 fn used_twice<T>(_: T) -> Error {
     Error::new(ErrorKind::InvalidConfig, "a Redis transport serves one app, once: make a new one")
@@ -240,8 +250,10 @@ impl MicroserviceTransport for RedisTransport {
     }
 
     async fn hand_over(&self, pattern: &Pattern, event: Envelope) -> Result<()> {
-        let service = self.hub()?.identity.service.clone();
-        self.add_event(Family::HandOver(service, pattern.clone()), event, None)?.await.map(drop)
+        let hub = self.hub()?;
+        let family = Family::HandOver(hub.identity.service.clone(), pattern.clone());
+        let alone = as_peer_entry(hub, &family, &event, true)?;
+        self.add_event(family, event, alone)?.await.map(drop)
     }
 
     fn operations(&self) -> Option<&dyn Operations> {

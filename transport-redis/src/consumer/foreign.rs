@@ -60,7 +60,7 @@ pub(super) fn unpack(
         };
         match read {
             Ok(Message::Event(mut event)) => {
-                event.target = matches!(family, Some(Family::Inbox(_))).then(|| service.clone());
+                event.target = (*family != Some(Family::Fleet)).then(|| service.clone());
                 events.push(deliver(event, receipt));
             }
             Ok(Message::Request(request, _)) => match site.feed.requests(&request.subject) {

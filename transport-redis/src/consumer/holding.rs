@@ -301,7 +301,8 @@ impl Settle for Holding {
 
     async fn dead_letter(&self, tag: u64, letter: &DeadLetter) -> Result<()> {
         let id = self.state.lock().entries.get(tag as usize / MAX_BATCH).map(|entry| entry.id);
-        let (id, is_foreign) = (id.unwrap_or_default(), self.source.keys.is_foreign());
+        let id = id.unwrap_or_default();
+        let is_foreign = self.ledger.hub.peer_of(&self.source.keys).is_some();
         self.ledger.bury(Origin { stream: &self.key, id, is_foreign }, letter).await
     }
 }

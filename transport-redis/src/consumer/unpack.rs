@@ -39,7 +39,7 @@ pub(super) fn unpack(
     holding: &Arc<Holding>,
     arrivals: impl Iterator<Item = Arrival>,
 ) -> usize {
-    if let Some(peer) = site.hub.peer().filter(|_| holding.source.keys.is_foreign()) {
+    if let Some(peer) = site.hub.peer_of(&holding.source.keys) {
         return foreign::unpack(site, peer, holding, arrivals);
     }
     let (mut deliveries, mut total) = (Vec::new(), 0);

@@ -41,7 +41,7 @@ pub(super) fn is_a_call() -> Error {
 pub(crate) struct Origin<'a> {
     pub stream: &'a str,
     pub id: EntryId,
-    /// Whether the stream is the peers', and not a hand-over or an inbox of ours.
+    /// Whether its entry is in the peers' format, and not in the native one.
     pub is_foreign: bool,
 }
 

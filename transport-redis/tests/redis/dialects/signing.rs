@@ -2,6 +2,7 @@
 
 use futures::future::join;
 use hmac::{Hmac, KeyInit, Mac};
+use postroad::Router;
 use postroad_redis::Dialect;
 use serde_json::{Value, json};
 
@@ -40,6 +41,29 @@ async fn only_a_well_signed_entry_reaches_a_handler_even_through_a_replay() {
     letters(&app, "shop", 4).await;
     let tally = replay_all(&app, "shop").await;
     assert_eq!((tally.done, tally.kept, seen.now().len()), (0, 4, 1));
+}
+
+#[tokio::test]
+async fn our_own_streams_take_only_signed_entries() {
+    const OURS: &str = "postroad:bunsane:remote%3A";
+    let (fleet, seen) = (fleet(), Seen::default());
+    let app = fleet.service("shop", &seen).await;
+    let older = fleet.app("shop").routes(Router::new().event("mail.send", async || {}));
+    let _older = older.start().await.unwrap();
+    // Either replica may read an entry, and the older one hands it over.
+    let hand_over = format!("{OURS}:handover:{{shop}}:cart.*");
+    while !fleet.run::<bool>("EXISTS", &hand_over) {
+        seen.of(&fleet.add(INBOX, &[("data", VECTOR)])).await;
+    }
+
+    for stream in [hand_over, format!("{OURS}:events:{{cart}}")] {
+        fleet.add(&stream, &[("subject", "cart.unsigned"), ("data", "1")]);
+    }
+    let registry = format!("{OURS}:registry:{{{OURS}}}");
+    fleet.run::<()>("HSET", (format!("{registry}:families"), "events cart", 0));
+    fleet.run::<()>("HSET", (format!("{registry}:bell"), "*", "rung"));
+    letters(&app, "shop", 2).await;
+    assert!(seen.now().iter().all(|(context, _)| context.source() == "shop"));
 }
 
 #[tokio::test]
