@@ -1,7 +1,8 @@
 //! Making connections, and using one within a time limit.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
+use futures::FutureExt;
 use parking_lot::Mutex;
 use postroad_core::{Error, ErrorKind, Result};
 use redis::{
@@ -10,10 +11,10 @@ use redis::{
     aio::{MultiplexedConnection, PubSub},
     io::tcp::TcpSettings,
 };
-use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
+use tokio::{net::TcpStream, time::timeout};
+use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Fault, PATIENCE, command, parse, pipeline};
+use super::{Crew, Fault, PATIENCE, command, parse, pipeline};
 use crate::config::{Address, Config, Login, Tls};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -23,6 +24,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) struct Connection {
     socket: MultiplexedConnection,
     broken: CancellationToken,
+    /// Closes the socket when the last clone goes.
+    _open: Arc<DropGuard>,
 }
 
 impl Connection {
@@ -86,30 +89,48 @@ impl Dialer {
         self.open.lock().take().inspect(CancellationToken::cancel);
     }
 
-    pub async fn primary(&self, address: &Address) -> Result<Connection, Fault> {
-        self.dial(address, &self.login, self.database).await
+    pub async fn primary(
+        &self,
+        address: &Address,
+        crew: Option<&Crew>,
+    ) -> Result<Connection, Fault> {
+        self.dial(address, &self.login, self.database, crew).await
     }
 
     /// Connects and has a first answer, so that nothing is written to a server that is frozen.
+    ///
+    /// `crew` drives a socket without TLS. Any other gets a task of its own.
     pub async fn dial(
         &self,
         address: &Address,
         login: &Login,
         database: u16,
+        crew: Option<&Crew>,
     ) -> Result<Connection, Fault> {
         let broken = self.token()?;
+        let open = Arc::new(broken.clone().drop_guard());
         let connect = async {
             // Time limits are ours, since they differ by command.
             let no_limits = AsyncConnectionConfig::new()
                 .set_connection_timeout(None)
                 .set_response_timeout(None);
             let client = self.client(address, login, database)?;
-            let mut socket =
-                client.get_multiplexed_async_connection_with_config(&no_limits).await?;
+            let mut socket = match crew.filter(|_| self.certificates.is_none()) {
+                None => client.get_multiplexed_async_connection_with_config(&no_limits).await?,
+                Some(crew) => {
+                    let stream = TcpStream::connect((address.host.as_str(), address.port)).await?;
+                    stream.set_nodelay(true)?;
+                    let settings = client.get_connection_info().redis_settings();
+                    let (socket, driver) =
+                        MultiplexedConnection::new_with_config(settings, stream, no_limits).await?;
+                    crew.add(broken.clone().run_until_cancelled_owned(driver).map(drop));
+                    socket
+                }
+            };
             command!("PING").exec_async(&mut socket).await?;
             RedisResult::Ok(socket)
         };
-        Ok(Connection { socket: connected(address, connect).await?, broken })
+        Ok(Connection { socket: connected(address, connect).await?, broken, _open: open })
     }
 
     /// A connection whose subscription is confirmed, and the token that says to give it up.
