@@ -88,7 +88,7 @@ impl Hub {
         if hub.publishes_replies() {
             hub.spawn(subscriber::read(Arc::clone(&hub)));
         } else {
-            hub.servers.crew.add(replies::read(Arc::clone(&hub)));
+            hub.spawn(replies::read(Arc::clone(&hub)));
         }
         hub.spawn(Arc::clone(&hub).keep_pulse());
         if matches!(hub.config.layout, Layout::Sentinel { .. }) {

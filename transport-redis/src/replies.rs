@@ -20,7 +20,7 @@ pub(crate) async fn read(hub: Arc<Hub>) {
     let mut vital = hub.vitals.register("the Redis reply reader");
     let stream = hub.reply_address.clone();
     loop {
-        let dialled = hub.servers.dial(hub.servers.slot(&stream), true).await.map_err(Into::into);
+        let dialled = hub.servers.dial(hub.servers.slot(&stream)).await.map_err(Into::into);
         let Some(connection) = vital.report(dialled).await else { continue };
         // From the start each time: a new primary's ids may be lower, and old replies are ignored.
         let mut reader =

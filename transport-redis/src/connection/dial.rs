@@ -1,8 +1,7 @@
 //! Making connections, and using one within a time limit.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
-use futures::FutureExt;
 use parking_lot::Mutex;
 use postroad_core::{Error, ErrorKind, Result};
 use redis::{
@@ -11,10 +10,10 @@ use redis::{
     aio::{MultiplexedConnection, PubSub},
     io::tcp::TcpSettings,
 };
-use tokio::{net::TcpStream, time::timeout};
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
-use super::{Crew, Fault, PATIENCE, command, parse, pipeline};
+use super::{Fault, PATIENCE, command, parse, pipeline};
 use crate::config::{Address, Config, Login, Tls};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -24,8 +23,6 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) struct Connection {
     socket: MultiplexedConnection,
     broken: CancellationToken,
-    /// Closes the socket when the last clone goes.
-    _open: Arc<DropGuard>,
 }
 
 impl Connection {
@@ -89,48 +86,30 @@ impl Dialer {
         self.open.lock().take().inspect(CancellationToken::cancel);
     }
 
-    pub async fn primary(
-        &self,
-        address: &Address,
-        crew: Option<&Crew>,
-    ) -> Result<Connection, Fault> {
-        self.dial(address, &self.login, self.database, crew).await
+    pub async fn primary(&self, address: &Address) -> Result<Connection, Fault> {
+        self.dial(address, &self.login, self.database).await
     }
 
     /// Connects and has a first answer, so that nothing is written to a server that is frozen.
-    ///
-    /// `crew` drives a socket without TLS. Any other gets a task of its own.
     pub async fn dial(
         &self,
         address: &Address,
         login: &Login,
         database: u16,
-        crew: Option<&Crew>,
     ) -> Result<Connection, Fault> {
         let broken = self.token()?;
-        let open = Arc::new(broken.clone().drop_guard());
         let connect = async {
             // Time limits are ours, since they differ by command.
             let no_limits = AsyncConnectionConfig::new()
                 .set_connection_timeout(None)
                 .set_response_timeout(None);
             let client = self.client(address, login, database)?;
-            let mut socket = match crew.filter(|_| self.certificates.is_none()) {
-                None => client.get_multiplexed_async_connection_with_config(&no_limits).await?,
-                Some(crew) => {
-                    let stream = TcpStream::connect((address.host.as_str(), address.port)).await?;
-                    stream.set_nodelay(true)?;
-                    let settings = client.get_connection_info().redis_settings();
-                    let (socket, driver) =
-                        MultiplexedConnection::new_with_config(settings, stream, no_limits).await?;
-                    crew.add(broken.clone().run_until_cancelled_owned(driver).map(drop));
-                    socket
-                }
-            };
+            let mut socket =
+                client.get_multiplexed_async_connection_with_config(&no_limits).await?;
             command!("PING").exec_async(&mut socket).await?;
             RedisResult::Ok(socket)
         };
-        Ok(Connection { socket: connected(address, connect).await?, broken, _open: open })
+        Ok(Connection { socket: connected(address, connect).await?, broken })
     }
 
     /// A connection whose subscription is confirmed, and the token that says to give it up.

@@ -1,6 +1,5 @@
 //! Reaching the server that holds a key: one server, Sentinel's primary or a Cluster node.
 
-mod crew;
 mod dial;
 mod fault;
 mod topology;
@@ -19,7 +18,6 @@ use crate::{
     config::{Address, Config, Layout},
     names, script,
 };
-use crew::Crew;
 use dial::Dialer;
 use topology::Topology;
 
@@ -40,8 +38,6 @@ type SharedConnection = Arc<tokio::sync::Mutex<Option<Connection>>>;
 
 /// The servers of one transport, and the connections that its tasks share.
 pub(crate) struct Servers {
-    /// Runs the loops that a call passes through.
-    pub crew: Crew,
     dialer: Dialer,
     topology: Topology,
     is_cluster: bool,
@@ -52,7 +48,6 @@ impl Servers {
     pub fn new(config: &Config) -> Result<Self> {
         Ok(Self {
             dialer: Dialer::new(config)?,
-            crew: Crew::start(),
             topology: Topology::new(config),
             is_cluster: matches!(config.layout, Layout::Cluster),
             shared: Mutex::default(),
@@ -77,13 +72,10 @@ impl Servers {
         self.topology.follow_sentinel(&self.dialer).await;
     }
 
-    /// A new connection, for a blocking reader. One that `is_for_calls` is driven by the crew.
-    pub async fn dial(&self, slot: Slot, is_for_calls: bool) -> Result<Connection, Fault> {
+    /// A new connection, for a blocking reader.
+    pub async fn dial(&self, slot: Slot) -> Result<Connection, Fault> {
         let address = self.topology.address(slot, &self.dialer).await?;
-        self.dialer
-            .primary(&address, is_for_calls.then_some(&self.crew))
-            .await
-            .inspect_err(|_| self.topology.doubt())
+        self.dialer.primary(&address).await.inspect_err(|_| self.topology.doubt())
     }
 
     /// A new connection that is subscribed to `channel`, and the token that says to give it up.
@@ -99,7 +91,7 @@ impl Servers {
             let mut shared = shared.lock().await;
             match shared.as_ref().filter(|connection| !connection.is_broken()) {
                 Some(connection) => Ok(connection.clone()),
-                None => Ok(shared.insert(self.dial(slot, true).await?).clone()),
+                None => Ok(shared.insert(self.dial(slot).await?).clone()),
             }
         };
         // Boxed, since dialling is a large future and this is on the path of every write.
@@ -172,7 +164,6 @@ impl Servers {
 
     pub fn close(&self) {
         self.dialer.close();
-        self.crew.dismiss();
         self.shared.lock().clear();
     }
 }

@@ -117,8 +117,8 @@ impl Topology {
         let connection = match informants.connection.take().filter(|open| !open.is_broken()) {
             Some(open) => open,
             None => match &self.layout {
-                Layout::Sentinel { login, .. } => dialer.dial(informant, login, 0, None).await?,
-                _ => dialer.primary(informant, None).await?,
+                Layout::Sentinel { login, .. } => dialer.dial(informant, login, 0).await?,
+                _ => dialer.primary(informant).await?,
             },
         };
         let connection = informants.connection.insert(connection);

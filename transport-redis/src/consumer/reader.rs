@@ -149,10 +149,7 @@ impl Reader {
     async fn connection(&mut self) -> Result<&mut Connection> {
         let connection = match self.connection.take() {
             Some(open) => open,
-            None => {
-                Box::pin(self.site.hub.servers.dial(self.site.slot, self.class == Class::Requests))
-                    .await?
-            }
+            None => Box::pin(self.site.hub.servers.dial(self.site.slot)).await?,
         };
         Ok(self.connection.insert(connection))
     }

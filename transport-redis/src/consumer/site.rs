@@ -127,10 +127,9 @@ impl Site {
         }
         self.hub.spawn(Arc::clone(self).keep());
         self.hub.spawn(Arc::clone(&self.ledger).keep_flushing());
-        let reader = |class| reader::keep_reading(Arc::clone(self), class);
-        self.hub.spawn(reader(Class::Events));
-        self.hub.spawn(reader(Class::Shards));
-        self.hub.servers.crew.add(reader(Class::Requests));
+        for class in [Class::Events, Class::Shards, Class::Requests] {
+            self.hub.spawn(reader::keep_reading(Arc::clone(self), class));
+        }
     }
 
     pub fn post(&self, class: Class) -> &Post {

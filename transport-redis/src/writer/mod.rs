@@ -28,11 +28,9 @@ impl Writers {
         [|all| &all.events, |all| &all.requests, |all| &all.replies];
 
     pub fn start(hub: &Arc<Hub>) {
-        let [events, requests, replies] =
-            Self::QUEUES.map(|queue| round::keep_writing(Arc::clone(hub), queue));
-        hub.spawn(events);
-        hub.servers.crew.add(requests);
-        hub.servers.crew.add(replies);
+        for queue in Self::QUEUES {
+            hub.spawn(round::keep_writing(Arc::clone(hub), queue));
+        }
     }
 
     /// Waits until all that was queued has been written or has failed.
