@@ -50,8 +50,9 @@ impl Pass {
             };
             let rest = self.left.and_then(|span| span.after(last));
             let database = async {
-                self.settle(&unsettled).await?;
-                self.read(rest.filter(|_| batches_left > 0)).await
+                let next = self.read(rest.filter(|_| batches_left > 0));
+                let (settled, next) = tokio::join!(self.settle(&unsettled), next);
+                settled.and(next)
             };
             let (mut outcome, next) = tokio::join!(self.publish(rows), database);
             self.set_aside(&mut outcome).await;
