@@ -164,8 +164,8 @@ impl MicroserviceTransport for RedisTransport {
     async fn init(&self, identity: &Identity) -> Result<()> {
         self.config.check()?;
         let mut config = self.config.clone();
-        if config.dialect.is_some() && config.history == History::default() {
-            config.history = Dialect::history();
+        if config.dialect.is_some() {
+            config.history = Dialect::history(config.history);
         }
         let hub = Hub::connect(config, identity.clone()).await?;
         self.hub.set(hub).inspect_err(|spare| spare.close()).map_err(used_twice)

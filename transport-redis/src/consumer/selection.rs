@@ -12,7 +12,7 @@ use super::holding::Holding;
 const MOST_ENTRIES: usize = 32;
 /// A peer's entry holds one message, so reads of 32 would spend their time on round trips.
 const MOST_FOREIGN_ENTRIES: usize = 128;
-/// How many such reads are under way at once, so that Redis, the parser and the decoder overlap.
+/// How many such reads follow each other, two at a time, so that Redis and the decoder overlap.
 const FOREIGN_READS: usize = 8;
 /// How many streams that had no backlog are looked at beside those that have.
 const MOST_QUIET: usize = 32;

@@ -86,9 +86,16 @@ impl Dialect {
         }
     }
 
-    /// What stays by default. The peers limit nothing but the count, and replays need the entries.
-    pub(crate) fn history() -> History {
-        History { bytes: 1 << 50, age: Duration::from_secs(1 << 30), ..History::default() }
+    /// Lifts the limits of size and age that were left at their defaults. The peers limit nothing
+    /// but the count, and replays need the entries.
+    pub(crate) fn history(mut chosen: History) -> History {
+        if chosen.bytes == History::default().bytes {
+            chosen.bytes = 1 << 50;
+        }
+        if chosen.age == History::default().age {
+            chosen.age = Duration::from_secs(1 << 30);
+        }
+        chosen
     }
 
     pub(crate) fn peer(&self, identity: &Identity) -> Box<dyn Peer> {
@@ -158,4 +165,11 @@ fn checked_address(address: &str, prefix: &str) -> Result<SmolStr, String> {
         }
         _ => Err(format!("its reply address is not of the form {prefix}NAME")),
     }
+}
+
+#[test]
+fn one_history_limit_does_not_bring_in_the_others() {
+    let history = Dialect::history(History { events: 500_000, ..History::default() });
+    assert_eq!(history.events, 500_000);
+    assert!(history.bytes > History::default().bytes && history.age > History::default().age);
 }
