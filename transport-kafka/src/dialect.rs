@@ -150,12 +150,15 @@ impl Asena {
                 Content::Requests(subject) => self.read_call(subject, message, &mut envelope)?,
                 _ => None,
             };
-            Ok(Incoming { envelope, defect: None, call })
+            Ok(Incoming { envelope: envelope.into(), defect: None, call })
         });
         read.unwrap_or_else(|flaw| {
             let bytes = Bytes::copy_from_slice(message.payload().unwrap_or_default());
-            let envelope = Envelope::undecodable(id(), bytes);
-            Incoming { envelope, defect: Some(flaw.into()), call: None }
+            let mut envelope = Envelope::undecodable(id(), bytes);
+            for (name, value) in headers(message) {
+                envelope.headers.append(name, value.map(Bytes::copy_from_slice));
+            }
+            Incoming { envelope: envelope.into(), defect: Some(flaw.into()), call: None }
         })
     }
 
@@ -187,7 +190,8 @@ impl Asena {
     pub fn dead_letter(&self, origin: &str, letter: &DeadLetter, is_external: bool) -> Record {
         let event = &letter.envelope;
         let bare = Envelope { payload: Some(peers::NULL), target: None, ..event.clone() };
-        let enveloped = self.write(&bare, None).ok().filter(|_| !is_external);
+        let enveloped =
+            self.write(&bare, None).ok().filter(|_| !is_external && !event.is_undecodable());
         let is_plain = enveloped.is_none();
         let mut record = Record { payload: event.payload.clone(), ..enveloped.unwrap_or_default() };
         let topic = origin.split(':').next().unwrap_or_default();

@@ -164,7 +164,7 @@ impl Partition {
                 let left = expiry.saturating_sub(self.broker.clock.best_guess()).max(0);
                 Instant::now() + Duration::from_millis(left.unsigned_abs()).min(LONGEST_WAIT)
             });
-            envelope.deadline = by_broker.or(envelope.deadline);
+            Arc::make_mut(&mut envelope).deadline = by_broker.or(envelope.deadline);
             let (request, deadline) = (envelope.id.clone(), envelope.deadline);
             state.callers.insert(offset, Caller { request, address: call.reply_to, deadline });
         }

@@ -217,6 +217,16 @@ async fn dead_letters_share_their_topic_and_are_replayed_only_to_a_service_that_
     assert_eq!(letters(&app, "audit", 1).await[0].attempts, 3);
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_record_that_does_not_decode_keeps_its_headers_as_a_dead_letter() {
+    let fleet = Fleet::new().await;
+    let _app = fleet.app("mailer").routes(Seen::default().events("job.*")).start().await.unwrap();
+    fleet.add(("evt", 0), Some("7"), &[("p", "job..added"), ("h", r#"{"tenant":"t1"}"#)]).await;
+    let (value, headers) = fleet.read("dlq", 1).await.remove(0);
+    let kept = ["p", "h", "origin_group"].map(|name| &*headers[name]);
+    assert_eq!((&*value, kept), ("7", ["job..added", r#"{"tenant":"t1"}"#, "mailer"]));
+}
+
 #[test]
 fn settings_that_asena_cannot_follow_are_refused() {
     for (query, fault) in [
