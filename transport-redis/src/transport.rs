@@ -115,7 +115,7 @@ impl RedisTransport {
     fn publish(&self, event: Envelope, keeps_id: bool) -> Result<Confirmation> {
         let hub = self.hub()?;
         let family = hub.names.family_of(&event);
-        let alone = as_peer_entry(hub, &family, &event, keeps_id)?;
+        let alone = as_peer_entry(hub, hub.peer(), &family, &event, keeps_id)?;
         self.add_event(family, event, alone)
     }
 
@@ -139,16 +139,16 @@ impl RedisTransport {
 type Confirmation =
     UnwrapOrElse<oneshot::Receiver<Result<EntryId>>, fn(RecvError) -> Result<EntryId>>;
 
-/// The command that writes the event, if the family holds a peer's entries.
+/// The command that writes the event as an entry of `peer`, if there is one.
 fn as_peer_entry(
     hub: &Hub,
+    peer: Option<&dyn dialect::Peer>,
     family: &Family,
     event: &Envelope,
     keeps_id: bool,
 ) -> Result<Option<redis::Cmd>> {
-    let Some(keys) = hub.peer().map(|_| hub.names.family(family)) else { return Ok(None) };
-    let fields = hub.peer_of(&keys).map(|peer| peer.write_event(event, keeps_id)).transpose()?;
-    Ok(fields.map(|fields| dialect::add_entry(keys.stream(), &fields)))
+    let fields = peer.map(|peer| peer.write_event(event, keeps_id)).transpose()?;
+    Ok(fields.map(|fields| dialect::add_entry(hub.names.family(family).stream(), &fields)))
 }
 
 fn used_twice<T>(_: T) -> Error {
@@ -252,7 +252,8 @@ impl MicroserviceTransport for RedisTransport {
     async fn hand_over(&self, pattern: &Pattern, event: Envelope) -> Result<()> {
         let hub = self.hub()?;
         let family = Family::HandOver(hub.identity.service.clone(), pattern.clone());
-        let alone = as_peer_entry(hub, &family, &event, true)?;
+        let peer = hub.peer_of(&hub.names.family(&family));
+        let alone = as_peer_entry(hub, peer, &family, &event, true)?;
         self.add_event(family, event, alone)?.await.map(drop)
     }
 
