@@ -42,8 +42,10 @@ pub fn note(text: impl Display) {
 /// Logs warnings and errors, or what `RUST_LOG` asks for.
 pub fn start_logging() {
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into());
+    // The command's handlers log nothing, so a span for each message would only slow them.
+    let no_message_spans = "postroad::message=off".parse().into_iter();
     tracing_subscriber::fmt()
-        .with_env_filter(filter.from_env_lossy())
+        .with_env_filter(no_message_spans.fold(filter.from_env_lossy(), EnvFilter::add_directive))
         .with_ansi(false)
         .with_target(false)
         .with_writer(|| LogRecord)
