@@ -24,6 +24,9 @@ use topology::Topology;
 /// How long a server may be silent before its connection counts as dead.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(3);
 
+/// In milliseconds. Together they last about as long as [`PATIENCE`].
+const REDIRECTION_PAUSES: [u64; 10] = [0, 10, 40, 100, 250, 500, 500, 500, 500, 500];
+
 /// A Cluster slot. A single server is the case of one.
 pub(crate) type Slot = u16;
 
@@ -153,13 +156,32 @@ impl Servers {
         slot: Slot,
         commands: impl IntoIterator<Item = Cmd>,
     ) -> Result<T, Fault> {
-        parse(Value::Array(self.run(slot, &pipeline(commands)).await?))
+        parse(Value::Array(self.run_where_served(slot, &pipeline(commands)).await?))
     }
 
     /// Runs one command on the server that holds `key`.
     pub async fn query<T: FromRedisValue>(&self, key: &str, command: Cmd) -> Result<T, Fault> {
-        let mut replies = self.run(self.slot(key), &pipeline([command])).await?;
+        let mut replies = self.run_where_served(self.slot(key), &pipeline([command])).await?;
         parse(replies.pop().unwrap_or_default())
+    }
+
+    /// Sends again the commands that a server turned away because their slot or the primary has
+    /// moved. They have not run.
+    async fn run_where_served(&self, slot: Slot, all: &Pipeline) -> Result<Vec<Value>, Fault> {
+        let mut replies = self.run(slot, all).await?;
+        for pause in REDIRECTION_PAUSES {
+            let turned_away = replies.iter_mut().zip(all.cmd_iter());
+            let (places, commands): (Vec<_>, Vec<_>) =
+                turned_away.filter(|(reply, _)| is_redirection(reply)).unzip();
+            if commands.is_empty() {
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(pause)).await;
+            let again = pipeline(commands.into_iter().cloned());
+            let answers = Box::pin(self.run(slot, &again)).await?;
+            places.into_iter().zip(answers).for_each(|(place, answer)| *place = answer);
+        }
+        Ok(replies)
     }
 
     pub fn close(&self) {
@@ -186,6 +208,11 @@ macro_rules! command {
     }};
 }
 pub(crate) use command;
+
+fn is_redirection(reply: &Value) -> bool {
+    refusals(std::slice::from_ref(reply))
+        .any(|code| matches!(code, "MOVED" | "ASK" | "TRYAGAIN" | "CLUSTERDOWN" | "READONLY"))
+}
 
 fn refusals(replies: &[Value]) -> impl Iterator<Item = &str> {
     replies.iter().filter_map(|reply| match reply {

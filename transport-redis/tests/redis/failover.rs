@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use postroad::{Counter, ErrorKind};
+use postroad::{Admin, Counter, ErrorKind};
 use postroad_testbed::{Proxy, Redis, RedisCluster, RedisSentinel, eventually, eventually_async};
 
 use crate::shop::{Handled, place, sender, shop, use_everything};
@@ -86,6 +86,25 @@ async fn a_cluster_spreads_first_segments_and_survives_slot_moves() {
         use_everything(&app, &handled, first + 900..first + 1000).await;
     }
     eventually("the app to be ready", || app.health().is_ready()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn operations_follow_a_slot_that_has_moved() {
+    let cluster = RedisCluster::start();
+    let url = format!("redis+cluster://{}", cluster.nodes()[0].address());
+    let handled = Handled::default();
+    let app = shop(&url, &handled).await;
+    use_everything(&app, &handled, 0..10).await;
+    app.shutdown().await.unwrap();
+
+    // It reads no stream of these slots, so only the operation itself can learn of the move.
+    let operator = sender(&url).start().await.unwrap();
+    let admin = Admin::new(&operator.client());
+    for tag in ["shop", "order", "postroad"] {
+        let slot = cluster.slot_of(tag);
+        cluster.begin_move(slot, (cluster.owner_of(slot) + 1) % 3).finish();
+        assert_eq!(admin.service("shop").await.unwrap().dead_letters, 1);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
