@@ -162,12 +162,36 @@ struct LaneInner {
 
 #[derive(Debug, Default)]
 struct LaneState {
-    batches: VecDeque<Vec<Delivery>>,
+    batches: VecDeque<Parcel>,
     offered: Room,
     /// In `batches`.
     queued: Room,
     closed: bool,
     changes: Changes,
+}
+
+/// A batch that the engine has yet to take. Dropping it releases its messages.
+struct Parcel {
+    size: Room,
+    unpack: Option<Box<dyn FnOnce() -> Vec<Delivery> + Send>>,
+}
+
+impl Parcel {
+    fn unpack(&mut self) -> Vec<Delivery> {
+        self.unpack.take().map(|unpack| unpack()).unwrap_or_default()
+    }
+}
+
+impl Drop for Parcel {
+    fn drop(&mut self) {
+        self.unpack();
+    }
+}
+
+impl fmt::Debug for Parcel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.size.fmt(f)
+    }
 }
 
 type Change = dyn Fn(Vec<Delivery>) -> Vec<Delivery> + Send + Sync;
@@ -203,14 +227,25 @@ impl Lane {
     /// Hands deliveries to the engine, in order. Once the feed has stopped they are released at
     /// once, so hold no lock that [`Settle::release`](super::Settle::release) takes.
     pub fn push(&self, batch: Vec<Delivery>) {
-        let size = measure(&batch);
+        let bytes = batch.iter().map(|delivery| delivery.envelope.size()).sum();
+        self.push_with(Room { messages: batch.len(), bytes }, || batch);
+    }
+
+    /// As [`push`](Self::push), for deliveries of this `size` that `unpack` makes on the engine's
+    /// thread. A reader with a thread of its own gains by it: allocators are slow to free what
+    /// another thread has allocated.
+    pub fn push_with(&self, size: Room, unpack: impl FnOnce() -> Vec<Delivery> + Send + 'static) {
+        if size.messages == 0 {
+            return;
+        }
+        let parcel = Parcel { size, unpack: Some(Box::new(unpack)) };
         let mut state = self.0.state.lock();
-        if state.closed || batch.is_empty() {
+        if state.closed {
             return;
         }
         state.queued.messages += size.messages;
         state.queued.bytes += size.bytes;
-        state.batches.push_back(batch);
+        state.batches.push_back(parcel);
         drop(state);
         self.0.arrival.notify_one();
     }
@@ -218,15 +253,14 @@ impl Lane {
     /// The oldest batch. It goes on counting against the room until the next `offer`.
     pub(crate) fn take(&self) -> Option<Vec<Delivery>> {
         let mut state = self.0.state.lock();
-        let batch = state.batches.pop_front()?;
-        let size = measure(&batch);
-        state.queued.messages -= size.messages;
-        state.queued.bytes -= size.bytes;
-        state.offered = state.offered.less(size).unwrap_or_default();
+        let mut parcel = state.batches.pop_front()?;
+        state.queued.messages -= parcel.size.messages;
+        state.queued.bytes -= parcel.size.bytes;
+        state.offered = state.offered.less(parcel.size).unwrap_or_default();
         let Changes(changes) = state.changes.clone();
         // A change may settle a delivery, which calls into the transport.
         drop(state);
-        Some(changes.iter().fold(batch, |batch, change| change(batch)))
+        Some(changes.iter().fold(parcel.unpack(), |batch, change| change(batch)))
     }
 
     pub(crate) async fn arrival(&self) {
@@ -256,9 +290,4 @@ impl Lane {
         drop(state);
         drop(unread);
     }
-}
-
-fn measure(batch: &[Delivery]) -> Room {
-    let bytes = batch.iter().map(|delivery| delivery.envelope.size()).sum();
-    Room { messages: batch.len(), bytes }
 }
