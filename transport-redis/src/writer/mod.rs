@@ -3,6 +3,8 @@
 //! Each kind has a queue and one write under way. What queues behind that write shares the next,
 //! and a lone message goes at once.
 
+mod outcome;
+mod pack;
 mod round;
 mod write;
 
@@ -15,6 +17,10 @@ use tokio::sync::Notify;
 pub(crate) use write::{Content, Place, Write};
 
 use crate::hub::Hub;
+
+/// The most that one write takes.
+const MOST_MESSAGES: usize = 2048;
+const MOST_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 pub(crate) struct Writers {
@@ -80,11 +86,27 @@ impl Queue {
         }
     }
 
+    /// Lets senders go on for as long as they keep adding to the queue, up to `limit`.
+    async fn gather(&self, limit: Duration) {
+        // Far below what tokio's timers can measure.
+        const LULL: Duration = Duration::from_micros(30);
+
+        let began = std::time::Instant::now();
+        let (mut seen, mut grew_at) = (0, began);
+        loop {
+            tokio::task::yield_now().await;
+            let (queued, now) = (self.state.lock().writes.len(), std::time::Instant::now());
+            if queued > std::mem::replace(&mut seen, queued) {
+                grew_at = now;
+            }
+            if now - grew_at > LULL || now - began > limit || queued >= MOST_MESSAGES {
+                return;
+            }
+        }
+    }
+
     /// Fills `round` up to the most that one write takes. If it stays empty the writer is idle.
     fn fill(&self, round: &mut Vec<Write>) {
-        const MOST_MESSAGES: usize = 2048;
-        const MOST_BYTES: usize = 1 << 20;
-
         let mut bytes: usize = round.iter().map(Write::size).sum();
         let mut state = self.state.lock();
         while round.len() < MOST_MESSAGES
