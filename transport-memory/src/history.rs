@@ -1,40 +1,52 @@
 //! The recent events of one first segment, for services that have yet to start.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::collections::VecDeque;
 
+use bytes::BytesMut;
 use postroad_core::Envelope;
 
 const EVENTS: usize = 100_000;
 const BYTES: usize = 32 << 20;
+const CHUNK: usize = 32 << 10;
 
+/// It holds copies that lie side by side. The originals would have left the cache long before they
+/// are trimmed, and freeing them then costs more than handling them did.
 #[derive(Default)]
 pub(crate) struct History {
-    /// With their sizes, so that trimming need not look into them.
-    events: VecDeque<(Arc<Envelope>, usize)>,
+    events: VecDeque<Envelope>,
     bytes: usize,
+    /// Where the next small payloads go.
+    chunk: BytesMut,
 }
 
 impl History {
     /// Adds an event, and returns how many old ones had to go. Events that no service has a copy
     /// of get far more room.
-    pub fn push(&mut self, event: Arc<Envelope>, limit: Option<usize>, is_only_copy: bool) -> u64 {
+    pub fn push(&mut self, event: &Envelope, limit: Option<usize>, is_only_copy: bool) -> u64 {
         let limit = limit.unwrap_or(EVENTS);
         let (most_events, most_bytes) =
             if is_only_copy { (limit.saturating_mul(10), BYTES * 8) } else { (limit, BYTES) };
-        let size = event.size();
-        self.bytes += size;
-        self.events.push_back((event, size));
+        let mut copy = event.clone();
+        if let Some(payload) = copy.payload.as_mut().filter(|payload| payload.len() <= CHUNK / 8) {
+            if self.chunk.capacity() < payload.len() {
+                self.chunk = BytesMut::with_capacity(CHUNK);
+            }
+            self.chunk.extend_from_slice(payload);
+            *payload = self.chunk.split().freeze();
+        }
+        self.bytes += copy.size();
+        self.events.push_back(copy);
         let mut trimmed = 0;
         while (self.events.len() > most_events || self.bytes > most_bytes)
-            && let Some((_, size)) = self.events.pop_front()
+            && let Some(oldest) = self.events.pop_front()
         {
-            self.bytes -= size;
+            self.bytes -= oldest.size();
             trimmed += 1;
         }
         trimmed
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Arc<Envelope>> {
-        self.events.iter().map(|(event, _)| event)
+    pub fn iter(&self) -> impl Iterator<Item = &Envelope> {
+        self.events.iter()
     }
 }

@@ -4,6 +4,7 @@
 //! the guarantees of the others for as long as the process lives. It uses tokio's clock alone, so
 //! it works while that is paused.
 
+mod brake;
 mod broker;
 mod history;
 mod link;

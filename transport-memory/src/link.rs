@@ -21,8 +21,6 @@ pub(crate) struct Link {
     pub calls: PendingCalls,
     /// Wakes the [`pump`].
     pub wake: Notify,
-    /// Its last event joined a long queue.
-    pub should_yield: AtomicBool,
     /// Settling takes only this lock, so it never waits for a sender and is safe under the broker's.
     unapplied: Mutex<Vec<Settlement>>,
     crashed: AtomicBool,
@@ -44,8 +42,8 @@ pub(crate) enum Verdict {
 
 impl Link {
     pub fn new(id: u64, identity: Identity) -> Self {
-        let (calls, wake, should_yield, unapplied, crashed, closed) = Default::default();
-        Self { id, identity, calls, wake, should_yield, unapplied, crashed, closed }
+        let (calls, wake, unapplied, crashed, closed) = Default::default();
+        Self { id, identity, calls, wake, unapplied, crashed, closed }
     }
 
     pub fn namespace(&self) -> &str {
@@ -162,8 +160,16 @@ impl Drop for Connection {
 pub(crate) async fn pump(connection: Connection, feed: Feed) {
     let Connection { broker, link } = &connection;
     let mut room = feed.watch_room();
+    let mut spent = Vec::new();
     while !link.is_closed() {
-        if broker.state.lock().serve(link) {
+        let has_delivered = {
+            let mut state = broker.state.lock();
+            let has_delivered = state.serve(link);
+            std::mem::swap(&mut state.spent, &mut spent);
+            has_delivered
+        };
+        spent.clear();
+        if has_delivered {
             tokio::task::coop::consume_budget().await;
             continue;
         }

@@ -15,6 +15,7 @@ use tokio::{sync::mpsc, time::Instant};
 
 use crate::{
     MemoryBroker,
+    brake::Pause,
     history::History,
     link::{Hold, Link},
     queue::{Message, Queue, QueueId, Reader},
@@ -30,9 +31,14 @@ pub(crate) struct Namespace {
     /// By link id. A crashed one stays until its app stops.
     pub replicas: BTreeMap<u64, Replica>,
     pub dead_letters: HashMap<SmolStr, BTreeMap<u64, DeadLetter>>,
-    /// Whether the last event joined a long queue.
-    pub is_behind: bool,
     pub tails: Vec<(Pattern, mpsc::Sender<Arc<Envelope>>)>,
+}
+
+/// What came of storing an event.
+pub(crate) struct Stored {
+    /// How many events that no service subscribes to were trimmed for it.
+    pub trimmed: u64,
+    pub pause: Option<Box<Pause>>,
 }
 
 /// The events whose subjects begin alike.
@@ -140,7 +146,7 @@ impl Namespace {
             segment.subscribers.push(queue);
             let now = Instant::now();
             for event in segment.history.iter().filter(|_| from == StartFrom::Beginning) {
-                self.queues[queue].push(Message::new(Arc::clone(event), now, None));
+                self.queues[queue].push(Message::new(Arc::new(event.clone()), now, None));
             }
         }
     }
@@ -154,14 +160,12 @@ impl Namespace {
         }
     }
 
-    /// Stores an event. Returns how many that no service subscribes to were trimmed for it.
-    pub fn store(&mut self, event: Arc<Envelope>, history_limit: Option<usize>) -> u64 {
+    pub fn store(&mut self, event: Arc<Envelope>, history_limit: Option<usize>) -> Stored {
         let now = Instant::now();
         if let Some(service) = &event.target {
             let inbox = self.queue(service, Source::Inbox);
             self.queues[inbox].push(Message::new(event, now, None));
-            self.is_behind = self.queues[inbox].is_behind();
-            return 0;
+            return Stored { trimmed: 0, pause: self.queues[inbox].pause() };
         }
         let name = event.subject.first_segment();
         let Some(segment) = self.segments.get_mut(name) else {
@@ -172,19 +176,22 @@ impl Namespace {
             !tail.is_closed()
                 && (!pattern.matches(&event.subject) || tail.try_send(Arc::clone(&event)).is_ok())
         });
-        for &queue in &segment.subscribers {
+        let Some((&last, others)) = segment.subscribers.split_last() else {
+            let trimmed = segment.history.push(&event, history_limit, true);
+            if trimmed > 0 && !std::mem::replace(&mut segment.has_warned, true) {
+                tracing::warn!(
+                    "no service subscribes to {name}.*, so its oldest events are dropped"
+                );
+            }
+            return Stored { trimmed, pause: None };
+        };
+        segment.history.push(&event, history_limit, false);
+        for &queue in others {
             self.queues[queue].push(Message::new(Arc::clone(&event), now, None));
         }
-        self.is_behind = segment.subscribers.iter().any(|&queue| self.queues[queue].is_behind());
-        if !segment.subscribers.is_empty() {
-            segment.history.push(event, history_limit, false);
-            return 0;
-        }
-        let trimmed = segment.history.push(Arc::clone(&event), history_limit, true);
-        if trimmed > 0 && !std::mem::replace(&mut segment.has_warned, true) {
-            tracing::warn!("no service subscribes to {name}.*, so its oldest events are dropped");
-        }
-        trimmed
+        self.queues[last].push(Message::new(event, now, None));
+        let pause = segment.subscribers.iter().find_map(|&queue| self.queues[queue].pause());
+        Stored { trimmed: 0, pause }
     }
 
     /// Forgets the patterns that `is_removed` picks, and drops the queues that only they fed.

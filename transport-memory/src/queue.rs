@@ -10,24 +10,29 @@ use std::{
 use foldhash::{HashMap, quality::FixedState};
 use postroad_core::{
     Envelope,
-    transport::{Delivery, Lane, Progress, Receipt},
+    transport::{Delivery, Lane, Progress, Receipt, Room},
 };
+use slab::Slab;
 use tokio::time::Instant;
 
-use crate::link::{Hold, Link};
+use crate::{
+    brake::{Brake, Pause},
+    link::{Hold, Link},
+};
 
 /// Keeps the broker's lock short.
 const MAX_BATCH: usize = 256;
 /// Expired requests are left for a responder to count, until this many requests wait.
 const MAX_IDLE_REQUESTS: usize = 10_000;
 
-/// With more than this waiting for a reader, senders are outrunning it.
-const LONG_QUEUE: usize = 1024;
-
 pub(crate) type QueueId = usize;
 
 pub(crate) struct Message {
     envelope: Arc<Envelope>,
+    /// With the key's hash, it spares the broker's lock a look into another core's cache.
+    size: usize,
+    /// Two keys with one hash merely take turns.
+    key: Option<u64>,
     stored: Instant,
     /// Who waits for the reply, if it is a request.
     caller: Option<Arc<Link>>,
@@ -37,7 +42,10 @@ pub(crate) struct Message {
 
 impl Message {
     pub fn new(envelope: Arc<Envelope>, stored: Instant, caller: Option<Arc<Link>>) -> Self {
-        Self { envelope, stored, caller, progress: None, takeovers: 0 }
+        let key = envelope.key.as_ref().filter(|_| caller.is_none());
+        let key =
+            key.map(|key| FixedState::default().hash_one((envelope.subject.first_segment(), key)));
+        Self { size: envelope.size(), key, envelope, stored, caller, progress: None, takeovers: 0 }
     }
 
     pub fn answer(&self, reply: postroad_core::transport::Reply) {
@@ -45,12 +53,19 @@ impl Message {
             caller.calls.complete(&self.envelope.id, reply);
         }
     }
+}
 
-    /// Two keys with one hash merely take turns.
-    fn key(&self) -> Option<u64> {
-        let key = self.envelope.key.as_ref().filter(|_| self.caller.is_none())?;
-        Some(FixedState::default().hash_one((self.envelope.subject.first_segment(), key)))
-    }
+/// A message that a reader has.
+struct Held {
+    /// Its place in the low half, and in the high half a number that tells it from earlier ones there.
+    tag: u64,
+    /// The id of the holder's link.
+    holder: u64,
+    message: Message,
+}
+
+fn place_of(tag: u64) -> usize {
+    tag as u32 as usize
 }
 
 /// One replica's way of reading a queue.
@@ -67,15 +82,15 @@ pub(crate) struct Queue {
     returned: VecDeque<Message>,
     ready: VecDeque<Message>,
     behind_key: HashMap<u64, VecDeque<Message>>,
-    /// By tag, each with the id of its holder's link.
-    held: HashMap<u64, (u64, Message)>,
+    held: Slab<Held>,
+    brake: Brake,
     /// The next to be served first.
     pub readers: VecDeque<Reader>,
 }
 
 impl Queue {
     pub fn push(&mut self, message: Message) {
-        match message.key().map(|key| self.behind_key.entry(key)) {
+        match message.key.map(|key| self.behind_key.entry(key)) {
             Some(Entry::Occupied(mut behind)) => return behind.get_mut().push_back(message),
             Some(Entry::Vacant(free)) => drop(free.insert(VecDeque::new())),
             None => {}
@@ -121,28 +136,36 @@ impl Queue {
                 && let Some(message) = self.returned.pop_front().or_else(|| self.ready.pop_front())
             {
                 *next_tag += 1;
-                bytes += message.envelope.size();
-                let receipt = Receipt::new(hold.clone(), *next_tag);
+                bytes += message.size;
+                let tag = *next_tag << 32 | self.held.vacant_key() as u64;
+                let receipt = Receipt::new(hold.clone(), tag);
                 let mut delivery = Delivery::new(Arc::clone(&message.envelope), receipt);
                 delivery.progress.clone_from(&message.progress);
                 delivery.takeovers = message.takeovers;
                 batch.push(delivery);
-                self.held.insert(*next_tag, (hold.link.id, message));
+                self.held.insert(Held { tag, holder: hold.link.id, message });
             }
-            lane.push(batch);
+            lane.push_with(Room { messages: batch.len(), bytes }, || batch);
             last_served = Some(position);
         }
+        self.brake.ease(self.ready.len());
         last_served.inspect(|position| self.readers.rotate_left(position + 1)).is_some()
     }
 
     pub fn held(&mut self, tag: u64) -> Option<&mut Message> {
-        self.held.get_mut(&tag).map(|(_, message)| message)
+        let held = self.held.get_mut(place_of(tag)).filter(|held| held.tag == tag);
+        held.map(|held| &mut held.message)
+    }
+
+    fn take_held(&mut self, tag: u64) -> Option<Message> {
+        self.held(tag)?;
+        Some(self.held.remove(place_of(tag)).message)
     }
 
     /// Takes a held message out for good, and passes its key on.
     pub fn finish(&mut self, tag: u64) -> Option<Message> {
-        let (_, message) = self.held.remove(&tag)?;
-        if let Some(Entry::Occupied(mut behind)) = message.key().map(|k| self.behind_key.entry(k)) {
+        let message = self.take_held(tag)?;
+        if let Some(Entry::Occupied(mut behind)) = message.key.map(|k| self.behind_key.entry(k)) {
             if let Some(next) = behind.get_mut().pop_front() {
                 self.announce();
                 self.ready.push_back(next);
@@ -154,7 +177,7 @@ impl Queue {
     }
 
     pub fn give_back(&mut self, tag: u64, holder_died: bool) {
-        if let Some((_, mut message)) = self.held.remove(&tag) {
+        if let Some(mut message) = self.take_held(tag) {
             message.takeovers += u32::from(holder_died);
             self.announce();
             self.returned.push_back(message);
@@ -173,8 +196,8 @@ impl Queue {
     }
 
     pub fn give_back_all(&mut self, link: &Link) {
-        let held = self.held.iter().filter(|(_, (holder, _))| *holder == link.id);
-        let mut tags: Vec<_> = held.map(|(&tag, _)| tag).collect();
+        let held = self.held.iter().filter(|(_, held)| held.holder == link.id);
+        let mut tags: Vec<_> = held.map(|(_, held)| held.tag).collect();
         tags.sort_unstable();
         tags.into_iter().for_each(|tag| self.give_back(tag, link.has_crashed()));
     }
@@ -183,8 +206,9 @@ impl Queue {
         *self = Self { readers: std::mem::take(&mut self.readers), ..Self::default() };
     }
 
-    pub fn is_behind(&self) -> bool {
-        self.ready.len() > LONG_QUEUE && !self.readers.is_empty()
+    /// What a sender should wait for, if senders are outrunning the readers.
+    pub fn pause(&mut self) -> Option<Box<Pause>> {
+        if self.readers.is_empty() { None } else { self.brake.apply(self.ready.len()) }
     }
 
     pub fn is_settled(&self) -> bool {
@@ -201,7 +225,7 @@ impl Queue {
 
     /// How long the oldest unsettled message has waited.
     pub fn age(&self) -> Option<Duration> {
-        let held = self.held.values().map(|(_, message)| message);
+        let held = self.held.iter().map(|(_, held)| &held.message);
         let messages = held.chain(&self.returned).chain(&self.ready);
         messages.map(|message| message.stored).min().map(|stored| stored.elapsed())
     }

@@ -1,12 +1,13 @@
 //! All that the broker holds, under one lock: publishing, settling and faults.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use postroad_core::{Counter, Envelope, Error, ErrorKind, Result};
 use tokio::{sync::oneshot, time::Instant};
 
 use crate::{
+    brake::Pause,
     link::{Link, Settlement, Verdict},
     namespace::Namespace,
     queue::Message,
@@ -27,11 +28,21 @@ pub(crate) struct State {
     /// Tags, link ids and positions are never used twice, so a stale one finds nothing.
     last_number: u64,
     spare_settlements: Vec<Settlement>,
+    /// Settled messages, for a pump to free once it has let go of the lock.
+    pub spent: Vec<Message>,
 }
 
 pub(crate) enum Publish {
     Event(Arc<Envelope>),
     Request(Arc<Envelope>),
+}
+
+/// What a sender waits for.
+pub(crate) enum Published {
+    /// It is stored.
+    Now(Option<Box<Pause>>),
+    /// It will be, once the outage ends.
+    Later(oneshot::Receiver<Result<()>>),
 }
 
 impl State {
@@ -57,12 +68,7 @@ impl State {
         Err(Error::new(ErrorKind::Unavailable, problem))
     }
 
-    /// Stores a message. During an outage it gives the confirmation to wait for.
-    pub fn publish(
-        &mut self,
-        link: &Arc<Link>,
-        message: Publish,
-    ) -> Result<Option<oneshot::Receiver<Result<()>>>> {
+    pub fn publish(&mut self, link: &Arc<Link>, message: Publish) -> Result<Published> {
         if link.is_closed() {
             return Err(Error::new(ErrorKind::Shutdown, "the transport is closed"));
         }
@@ -79,30 +85,32 @@ impl State {
             }
             let (sender, confirmation) = oneshot::channel();
             self.parked.push((Arc::clone(link), message, sender));
-            return Ok(Some(confirmation));
+            return Ok(Published::Later(confirmation));
         }
         let (Publish::Event(envelope) | Publish::Request(envelope)) = &message;
         let record = self.journal.is_some().then(|| Arc::clone(envelope));
-        match message {
+        let pause = match message {
             Publish::Event(event) => self.store(link, event),
-            Publish::Request(request) => self.request(link, request)?,
-        }
+            Publish::Request(request) => self.request(link, request).map(|()| None)?,
+        };
         if let Some((journal, record)) = self.journal.as_mut().zip(record) {
             journal.push(record);
         }
-        Ok(None)
+        Ok(Published::Now(pause))
     }
 
-    fn store(&mut self, link: &Link, event: Arc<Envelope>) {
-        let Some(space) = self.namespaces.get_mut(link.namespace()) else { return };
+    fn store(&mut self, link: &Link, event: Arc<Envelope>) -> Option<Box<Pause>> {
+        let space = self.namespaces.get_mut(link.namespace())?;
         let copy = take_one(&mut self.events_to_duplicate).then(|| Arc::clone(&event));
-        for event in copy.into_iter().chain([event]) {
-            let trimmed = space.store(event, self.history_limit);
-            if trimmed > 0 {
-                link.identity.counters.add(Counter::UnsubscribedTrimmed, trimmed);
+        let mut store = |event| {
+            let stored = space.store(event, self.history_limit);
+            if stored.trimmed > 0 {
+                link.identity.counters.add(Counter::UnsubscribedTrimmed, stored.trimmed);
             }
-        }
-        link.should_yield.store(space.is_behind, Relaxed);
+            stored.pause
+        };
+        copy.map(&mut store);
+        store(event)
     }
 
     fn request(&mut self, link: &Arc<Link>, request: Arc<Envelope>) -> Result<()> {
@@ -138,7 +146,7 @@ impl State {
         let mut settlements = std::mem::take(&mut self.spare_settlements);
         link.swap_settlements(&mut settlements);
         if let Some(space) = self.namespaces.get_mut(link.namespace()) {
-            settlements.drain(..).for_each(|settlement| apply(space, link, settlement));
+            self.spent.extend(settlements.drain(..).filter_map(|one| apply(space, link, one)));
         }
         self.spare_settlements = settlements;
     }
@@ -220,12 +228,14 @@ impl State {
     }
 }
 
-fn apply(space: &mut Namespace, link: &Link, Settlement { queue, tag, verdict }: Settlement) {
-    let Some(queue) = space.queues.get_mut(queue) else { return };
+/// Gives the event, if that was the end of it.
+fn apply(space: &mut Namespace, link: &Link, settlement: Settlement) -> Option<Message> {
+    let Settlement { queue, tag, verdict } = settlement;
+    let queue = space.queues.get_mut(queue)?;
     match verdict {
         Verdict::Note(_) if link.has_crashed() => {}
         _ if link.has_crashed() => queue.give_back(tag, true),
-        Verdict::Done => drop(queue.finish(tag)),
+        Verdict::Done => return queue.finish(tag),
         Verdict::Reply(reply) => {
             if let Some(request) = queue.finish(tag) {
                 request.answer(reply);
@@ -243,6 +253,7 @@ fn apply(space: &mut Namespace, link: &Link, Settlement { queue, tag, verdict }:
             queue.give_back(tag, false);
         }
     }
+    None
 }
 
 /// Uses up one of a counted fault.

@@ -22,7 +22,7 @@ use crate::{
     link::{Connection, Link, pump},
     namespace::{Replica, Source},
     queue::Message,
-    state::{Publish, State},
+    state::{Publish, Published, State},
 };
 
 /// One app's connection to a [`MemoryBroker`].
@@ -84,8 +84,15 @@ impl MemoryTransport {
     }
 
     async fn publish(&self, link: &Arc<Link>, message: Publish) -> Result<()> {
-        let parked = self.broker.state.lock().publish(link, message)?;
-        let Some(mut confirmation) = parked else { return Ok(()) };
+        let published = self.broker.state.lock().publish(link, message)?;
+        let mut confirmation = match published {
+            Published::Now(None) => return Ok(()),
+            Published::Now(Some(pause)) => {
+                Box::pin(pause.wait()).await;
+                return Ok(());
+            }
+            Published::Later(confirmation) => confirmation,
+        };
         let limit = link.identity.settings.publish_timeout;
         let unconfirmed = |kind, why: &str| Err(Error::new(kind, why));
         // Boxed to keep the usual future small.
@@ -149,12 +156,8 @@ impl MicroserviceTransport for MemoryTransport {
     async fn emit(&self, event: Envelope) -> Result<()> {
         let link = self.link()?;
         self.publish(link, Publish::Event(Arc::new(event))).await?;
-        // A loop of emits would otherwise keep the thread, and many would outrun the handlers.
-        if link.should_yield.load(std::sync::atomic::Ordering::Relaxed) {
-            tokio::task::yield_now().await;
-        } else {
-            tokio::task::coop::consume_budget().await;
-        }
+        // A loop of emits would otherwise keep the thread.
+        tokio::task::coop::consume_budget().await;
         Ok(())
     }
 

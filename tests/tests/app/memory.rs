@@ -1,8 +1,16 @@
 //! What is particular to the in-memory broker: its history, sharing and operations.
 
-use futures::{StreamExt, TryStreamExt};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures::{StreamExt, TryStreamExt, future::try_join_all};
 use postroad::{
-    App, Context, Counter, Handler, Json, Pattern, Router, StartFrom, memory::MemoryBroker,
+    App, Client, Context, Counter, Handler, Json, Pattern, Router, StartFrom, memory::MemoryBroker,
     testing::TestBroker,
 };
 use tokio::time::{Instant, sleep};
@@ -25,6 +33,37 @@ async fn history_is_bounded_but_a_stopped_service_misses_nothing() {
         test.start_with(service, |app| app.start_from(from).routes(listen())).await;
         test.settled().await;
         assert_eq!(notes.take().len(), count, "{service}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn senders_keep_pace_with_a_quick_handler_and_never_wait_for_a_slow_one() {
+    const EVENTS: u64 = 6000;
+    for takes in [Duration::ZERO, Duration::from_secs(1)] {
+        let (test, handled) = (TestBroker::new().await, Arc::new(AtomicU64::new(0)));
+        let counter = Arc::clone(&handled);
+        let handler = move || async move {
+            if !takes.is_zero() {
+                sleep(takes).await;
+            }
+            counter.fetch_add(1, Relaxed);
+        };
+        test.start("worker", Router::new().event("job.added", handler)).await;
+        let began = Instant::now();
+        let send = |client: Client, handled: Arc<AtomicU64>, sent: Arc<AtomicU64>| async move {
+            let mut longest_backlog = 0;
+            while let ahead @ ..EVENTS = sent.fetch_add(1, Relaxed) {
+                longest_backlog = ahead.saturating_sub(handled.load(Relaxed)).max(longest_backlog);
+                client.emit("job.added", ()).await.unwrap();
+            }
+            longest_backlog
+        };
+        let sent = Arc::default();
+        let senders =
+            (0..100).map(|_| send(test.client(), Arc::clone(&handled), Arc::clone(&sent)));
+        let backlogs = try_join_all(senders.map(tokio::spawn)).await.unwrap();
+        assert!(began.elapsed() < Duration::from_millis(50), "{:?}", began.elapsed());
+        assert_eq!(backlogs.iter().all(|&backlog| backlog < EVENTS * 3 / 4), takes.is_zero());
     }
 }
 
