@@ -35,18 +35,23 @@ pub(crate) enum Role<'a> {
     /// Reads the partitions that it is given, and joins no group.
     Reader { name: &'a str, group: &'a str, wait: Duration },
     /// Holds a place in a group and commits, and reads nothing.
-    Member { group: &'a str, assignor: &'a str },
+    Member { group: &'a str, assignor: &'a str, replica: &'a str },
 }
 
 impl Role<'_> {
-    fn name(&self) -> &str {
+    fn client_id(&self) -> String {
         match self {
-            Self::Producer { .. } => "producer",
-            Self::Lookup => "lookup",
-            Self::Reader { name, .. } => name,
-            Self::Member { .. } => "member",
+            Self::Producer { .. } => "postroad-producer".into(),
+            Self::Lookup => "postroad-lookup".into(),
+            Self::Reader { name, .. } => format!("postroad-{name}"),
+            Self::Member { replica, .. } => member_name(replica),
         }
     }
+}
+
+/// The client id by which a replica is known in its groups.
+pub(crate) fn member_name(replica: &str) -> String {
+    format!("postroad-member-{replica}")
 }
 
 /// Short, since a group learns of a rebalance only through its heartbeats.
@@ -65,7 +70,7 @@ pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
         client.set(name, config.native.get(name).cloned().unwrap_or_else(|| value.to_string()));
     };
     set("bootstrap.servers", &config.brokers);
-    set("client.id", &format_args!("postroad-{}", role.name()));
+    set("client.id", &role.client_id());
     set("allow.auto.create.topics", &false);
     set("enable.metrics.push", &false);
     set("socket.keepalive.enable", &true);
@@ -101,7 +106,7 @@ pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
             set("queued.min.messages", &8000);
             set("fetch.queue.backoff.ms", &5);
         }
-        Role::Member { group, assignor } => {
+        Role::Member { group, assignor, .. } => {
             // A commit waits behind a join, which waits for others to drain or to time out.
             let longest_rebalance = settings.drain + settings.lease + Duration::from_secs(5);
             set("group.id", &group);

@@ -1,14 +1,13 @@
 //! A listening replica: which topics it reads, in which groups, and how that follows its siblings.
 
 use std::{
-    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use futures::future::{join_all, try_join_all};
 use postroad_core::{
-    ErrorKind, Pattern, Result, SmolStr, StartFrom,
+    ErrorKind, Pattern, Result, StartFrom,
     transport::{Feed, Subscriptions},
 };
 use tokio::{sync::watch, task::JoinHandle};
@@ -17,9 +16,10 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     broker::{Broker, Listing},
     config::invalid,
-    group::{Group, Plan, Sharing, Source, Sources},
+    group::{Group, Plan, Sharing, Source, Sources, update_sources},
     names::Place,
     registry::Registry,
+    responder::Responder,
     wire::{Content, Wire},
 };
 
@@ -64,7 +64,7 @@ impl Listener {
                     _ = on_joined.send(try_join_all(groups.iter_mut().map(Group::joined)).await)
                 };
                 stop.run_until_cancelled(futures::future::join(joins, watcher.watch())).await;
-                groups.extend(watcher.hand_over_group);
+                groups.extend(watcher.later_groups);
                 groups
             }
         });
@@ -121,15 +121,16 @@ struct Watcher {
     event_places: Vec<Place>,
     events: watch::Sender<Sources>,
     hand_overs: watch::Sender<Sources>,
-    hand_over_group: Option<Group>,
-    /// By first segment.
-    requests: BTreeMap<SmolStr, (Vec<Place>, watch::Sender<Sources>)>,
+    reads_hand_overs: bool,
+    responder: Responder,
+    /// Those that the start does not wait for.
+    later_groups: Vec<Group>,
     listed_at: Instant,
+    /// When the homes of its subjects are next checked against the broker's.
+    homes_due: Instant,
     losses: u64,
     /// Until then replicas have differed so lately that topics may appear.
     unsettled_until: Instant,
-    /// Where a new group of responders begins, if not at the start of their topics.
-    calls_since: Option<i64>,
 }
 
 impl Watcher {
@@ -149,11 +150,6 @@ impl Watcher {
                 }
             }
         }
-        let mut requests = BTreeMap::<_, (Vec<_>, _)>::new();
-        for subject in &wanted.requests {
-            let places = broker.wire.names.served_requests(subject, service);
-            requests.entry(subject.first_segment().into()).or_default().0.extend(places);
-        }
         Self {
             broker: Arc::clone(broker),
             registry: Arc::clone(registry),
@@ -162,28 +158,29 @@ impl Watcher {
             event_places,
             events: watch::Sender::default(),
             hand_overs: watch::Sender::default(),
-            hand_over_group: None,
-            requests,
+            reads_hand_overs: false,
+            responder: Responder::new(broker, &wanted.requests),
+            later_groups: Vec::new(),
             listed_at: Instant::now(),
+            homes_due: Instant::now() + QUIET_LISTING,
             losses: broker.losses(),
             unsettled_until: Instant::now(),
-            calls_since: None,
         }
     }
 
     async fn prepare(&mut self) -> Result<()> {
         let mut places = self.event_places.clone();
         places.push(Place::Routes(self.broker.identity.service.clone()));
-        places.extend(self.requests.values().flat_map(|(places, _)| places.clone()));
+        places.extend(self.responder.places());
         let own = self.broker.unblock(move |broker| broker.ensure(&places)).await?;
-        self.registry.catch_up().await?;
+        futures::try_join!(self.responder.find_homes(), self.registry.catch_up())?;
         self.registry.beat().await?;
         self.registry.catch_up().await?;
         let mut topics = self.broker.unblock(|broker| broker.list_topics()).await?;
         topics.extend(own);
         // Asena's replicas of this service may have answered the calls before this start.
         let started = || self.registry.routes().time_of(&self.broker.identity.replica);
-        self.calls_since = self.broker.wire.asena.as_ref().map(|_| started());
+        self.responder.since = self.broker.wire.asena.as_ref().map(|_| started());
         self.publish(&topics);
         Ok(())
     }
@@ -196,28 +193,23 @@ impl Watcher {
             required: self.event_places.clone(),
             sources: self.events.subscribe(),
         };
-        let requests = self.requests.iter().map(|(segment, (places, sources))| Plan {
-            name: names.request_group(service, segment),
-            sharing: Sharing::Calls,
-            required: places.clone(),
-            sources: sources.subscribe(),
-        });
-        let plans = requests.chain([events]);
-        let groups = plans.map(|plan| Group::join(&self.broker, &self.feed, plan)).collect();
+        let mut groups = vec![Group::join(&self.broker, &self.feed, events)?];
+        self.responder.join_groups(&self.feed, &mut groups)?;
         self.read_hand_overs()?;
-        groups
+        Ok(groups)
     }
 
     /// Hand-overs are rare, so their group is joined only once there is one.
     fn read_hand_overs(&mut self) -> Result<()> {
-        if self.hand_over_group.is_none() && !self.hand_overs.borrow().is_empty() {
+        if !self.reads_hand_overs && !self.hand_overs.borrow().is_empty() {
             let plan = Plan {
                 name: self.broker.wire.names.hand_over_group(&self.broker.identity.service),
                 sharing: Sharing::Cooperative,
                 required: Vec::new(),
                 sources: self.hand_overs.subscribe(),
             };
-            self.hand_over_group = Some(Group::join(&self.broker, &self.feed, plan)?);
+            self.later_groups.push(Group::join(&self.broker, &self.feed, plan)?);
+            self.reads_hand_overs = true;
         }
         Ok(())
     }
@@ -247,14 +239,22 @@ impl Watcher {
             let routes = self.registry.routes();
             routes.replicas.values().any(|replica| replica.events != self.patterns)
         };
-        if replicas_differ || std::mem::replace(&mut self.losses, losses) != losses {
+        let has_lost_data = std::mem::replace(&mut self.losses, losses) != losses;
+        if replicas_differ || has_lost_data {
             self.unsettled_until = now + QUIET_LISTING;
+        }
+        if has_lost_data || now >= self.homes_due {
+            // It stays due until this has worked.
+            self.homes_due = now;
+            self.responder.find_homes().await?;
+            self.homes_due = now + QUIET_LISTING;
         }
         let reads_any_topic = self.patterns.iter().any(|pattern| pattern.first_segment().is_none());
         if reads_any_topic || now < self.unsettled_until || now > self.listed_at + QUIET_LISTING {
             let topics = self.broker.unblock(|broker| broker.list_topics()).await?;
             self.listed_at = now;
             self.publish(&topics);
+            self.responder.join_groups(&self.feed, &mut self.later_groups)?;
         }
         self.read_hand_overs()
     }
@@ -281,34 +281,11 @@ impl Watcher {
                 known.since = known.since.min(since);
             }
         }
-        update(&self.events, events, &self.event_places, wire);
+        update_sources(&self.events, events, &self.event_places, &wire.names);
 
         let places =
             self.patterns.iter().map(|p| Place::HandOver(identity.service.clone(), p.clone()));
-        update(&self.hand_overs, places.filter_map(plain).collect(), &[], wire);
-
-        for (places, sources) in self.requests.values() {
-            let found = places.iter().filter_map(|place| match place {
-                Place::Requests(subject, _) => {
-                    source(place, Content::Requests(subject.clone()), self.calls_since)
-                }
-                _ => None,
-            });
-            update(sources, found.collect(), places, wire);
-        }
+        update_sources(&self.hand_overs, places.filter_map(plain).collect(), &[], &wire.names);
+        self.responder.publish(topics);
     }
-}
-
-/// A `required` topic that is missing from `new` stays, so that its group notices and creates it.
-fn update(sources: &watch::Sender<Sources>, mut new: Sources, required: &[Place], wire: &Wire) {
-    sources.send_if_modified(|old| {
-        for name in required.iter().map(|place| wire.names.topic(place)) {
-            if let Some(source) = old.get(&name) {
-                new.entry(name).or_insert_with(|| source.clone());
-            }
-        }
-        let has_changed = *old != new;
-        *old = new;
-        has_changed
-    });
 }

@@ -16,6 +16,8 @@ pub(crate) enum Place {
     /// The dead letters of all of an Asena fleet's services.
     FleetLetters,
     Routes(SmolStr),
+    /// Which group reads each request subject.
+    Homes,
     /// A topic of the namespace that is known only by its name, and never created.
     Named(SmolStr),
     External(SmolStr),
@@ -86,6 +88,7 @@ impl Names {
             Place::Replies(service) => ("reply", part(service)),
             Place::DeadLetters(service) => ("dead", part(service)),
             Place::Routes(service) => ("routes", part(service)),
+            Place::Homes => ("homes", "calls".into()),
             Place::Named(name) | Place::External(name) => return name.clone(),
         };
         self.join(kind, &rest).into()
@@ -107,13 +110,9 @@ impl Names {
         self.join("handover", &part(service))
     }
 
-    /// All responders share it, whatever their service, so that a call runs once.
-    /// In a fleet each service has its own, as Asena's do.
-    pub fn request_group(&self, service: &str, first_segment: &str) -> String {
-        match self.fleet {
-            Some(_) => self.join("calls", &format!("{}.{}", part(service), part(first_segment))),
-            None => self.join("calls", &part(first_segment)),
-        }
+    /// The group of the subjects whose [home](crate::homes) is `service`.
+    pub fn request_group(&self, service: &str) -> String {
+        self.join("calls", &part(service))
     }
 
     /// librdkafka wants a group's name even of a reader that joins none.
@@ -123,9 +122,9 @@ impl Names {
 
     /// Whether a topic or group is one that this namespace would make.
     pub fn owns(&self, name: &str) -> bool {
-        const KINDS: [&str; 10] = [
+        const KINDS: [&str; 11] = [
             "event", "inbox", "handover", "call", "call-to", "reply", "dead", "routes", "service",
-            "calls",
+            "calls", "homes",
         ];
         KINDS.iter().any(|kind| self.rest(kind, name).is_some())
     }

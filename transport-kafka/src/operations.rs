@@ -234,7 +234,7 @@ impl Tail {
             let Some((content, _)) = self.topics.get(message.topic()) else { continue };
             let read = self.broker.wire.read(content, &message);
             if read.defect.is_none() && !patterns.matching(&read.envelope.subject).is_empty() {
-                let _ = events.blocking_send(Ok(Arc::unwrap_or_clone(read.envelope)));
+                let _ = events.blocking_send(Ok(read.envelope));
             }
         }
         Ok(())

@@ -2,10 +2,7 @@
 //!
 //! With [`Names`] this is all that a [dialect](crate::dialect) replaces.
 
-use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
-};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use bytes::Bytes;
 use postroad_core::{
@@ -66,8 +63,7 @@ pub(crate) enum Content {
 
 /// A record that was read.
 pub(crate) struct Incoming {
-    /// Allocated here, and not under the partition's lock, which the engine waits for.
-    pub envelope: Arc<Envelope>,
+    pub envelope: Envelope,
     pub defect: Option<Box<str>>,
     pub call: Option<Box<Call>>,
 }
@@ -206,7 +202,7 @@ impl Wire {
             if let Some(id) = self.asena.as_ref().and_then(|_| dialect::own_id(message)) {
                 envelope.id = id;
             }
-            return Incoming { envelope: envelope.into(), defect: None, call: None };
+            return Incoming { envelope, defect: None, call: None };
         }
         if let Some(asena) = self.asena.as_ref().filter(|asena| asena.owns(message.topic())) {
             return asena.read(content, message);
@@ -214,7 +210,7 @@ impl Wire {
         let (key, payload) = key_and_payload(message);
         let decoded = FORMAT.read(headers(message), key, payload, || position(message));
         let mut incoming =
-            Incoming { envelope: decoded.envelope.into(), defect: decoded.defect, call: None };
+            Incoming { envelope: decoded.envelope, defect: decoded.defect, call: None };
         let (Content::Requests(subject), None) = (content, &incoming.defect) else {
             return incoming;
         };

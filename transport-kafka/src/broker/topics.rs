@@ -233,6 +233,7 @@ impl Broker {
             }
             Place::DeadLetters(_) => (1, roomy, &[COMPACT, ("retention.ms", "-1")]),
             Place::FleetLetters => (1, roomy, &[("retention.ms", "-1")]),
+            Place::Homes => (1, usual, &[("retention.ms", "-1"), ("retention.bytes", "-1")]),
             Place::Routes(_) => {
                 (1, usual, &[COMPACT, ("segment.ms", "600000"), ("delete.retention.ms", HOUR)])
             }

@@ -25,7 +25,9 @@ pub(crate) struct Bookmark {
     pub careful_until: i64,
     /// Of those records, the holder has started none from this offset on.
     pub granted: i64,
-    /// Unsettled records below this were in the hands of two replicas that died.
+    /// Two replicas died with many records below this in hand, so they start a few at a time.
+    pub narrow_until: i64,
+    /// The deaths have been narrowed down to the unsettled records below this.
     pub suspect_until: i64,
 }
 
@@ -37,9 +39,9 @@ struct Metadata {
     holder: Option<SmolStr>,
     #[serde(skip_serializing_if = "String::is_empty")]
     runs: String,
-    /// `careful_until`, `granted` and `suspect_until`.
+    /// `careful_until`, `granted`, `narrow_until` and `suspect_until`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    caution: Option<[i64; 3]>,
+    caution: Option<[i64; 4]>,
     /// Each progress once, with the steps from the commit's offset to each record that has it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     progress: Vec<(Progress, Vec<i64>)>,
@@ -63,9 +65,20 @@ impl Bookmark {
         self.unsettled.first().copied().unwrap_or(self.next)
     }
 
+    /// Takes note that the holder has lost its lease but lives, so that no record is blamed for it.
+    pub fn excuse_holder(&mut self) {
+        (self.holder, self.granted) = (None, 0);
+        for progress in self.progress.values_mut() {
+            progress.solo.take_if(|solo| {
+                solo.starts = solo.starts.saturating_sub(1);
+                solo.starts == 0
+            });
+        }
+    }
+
     pub fn metadata(&self) -> String {
         let base = self.offset();
-        let caution = [self.careful_until, self.granted, self.suspect_until];
+        let caution = [self.careful_until, self.granted, self.narrow_until, self.suspect_until];
         let mut metadata = Metadata {
             postroad: 1,
             holder: self.holder.clone(),
@@ -113,8 +126,15 @@ impl Bookmark {
         else {
             return None;
         };
-        let [careful_until, granted, suspect_until] = caution.unwrap_or_default();
-        let mut mark = Self { holder, careful_until, granted, suspect_until, ..Self::at(offset) };
+        let [careful_until, granted, narrow_until, suspect_until] = caution.unwrap_or_default();
+        let mut mark = Self {
+            holder,
+            careful_until,
+            granted,
+            narrow_until,
+            suspect_until,
+            ..Self::at(offset)
+        };
         let mut bits = Bits { bytes: BASE64.decode(runs).ok()?, position: 0 };
         while let Some(unsettled) = bits.read_gamma() {
             if unsettled > MAX_UNSETTLED - mark.unsettled.len() as i64 {

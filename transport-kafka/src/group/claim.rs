@@ -1,6 +1,6 @@
 //! Finding out where to read a partition from.
 
-use std::{ops::Range, panic::AssertUnwindSafe};
+use std::{ops::Range, panic::AssertUnwindSafe, time::Duration};
 
 use postroad_core::Result;
 use rdkafka::{Offset, consumer::Consumer as _};
@@ -8,9 +8,11 @@ use rdkafka::{Offset, consumer::Consumer as _};
 use super::{Source, bookmark::Bookmark, ledger::Ledger};
 use crate::{
     broker::{Broker, offsets_at},
-    client::{Consumer, PartitionId, look_up, partition_list, unavailable},
+    client::{Consumer, PartitionId, look_up, member_name, partition_list, unavailable},
     wire::Content,
 };
+
+const MEMBERS_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// What the client's group has committed for each partition.
 pub(crate) fn bookmarks(client: &Consumer, ids: &[PartitionId]) -> Result<Vec<Option<Bookmark>>> {
@@ -34,6 +36,25 @@ pub(crate) fn bookmarks(client: &Consumer, ids: &[PartitionId]) -> Result<Vec<Op
         }
     }
     Ok(ids.iter().map(|id| marks.remove(id)).collect())
+}
+
+/// Clears the holders that are still members of the group. They lost their lease in an outage.
+pub(super) fn excuse_living_holders(broker: &Broker, group: &str, marks: &mut [Option<Bookmark>]) {
+    let own = &broker.identity.replica;
+    let mut held: Vec<_> = marks.iter_mut().flatten().collect();
+    held.retain(|mark| mark.holder.as_ref().is_some_and(|holder| holder != own));
+    if held.is_empty() {
+        return;
+    }
+    // Without an answer they count as dead, which only makes the reading more careful.
+    let Ok(found) = broker.lookup.fetch_group_list(Some(group), MEMBERS_TIMEOUT) else { return };
+    let members: Vec<_> = found.groups().iter().flat_map(|group| group.members()).collect();
+    for mark in held {
+        let name = mark.holder.as_deref().map(member_name);
+        if members.iter().any(|member| Some(member.client_id()) == name.as_deref()) {
+            mark.excuse_holder();
+        }
+    }
 }
 
 /// Opens a ledger for each of some partitions of one topic, from its bookmark if it has one.

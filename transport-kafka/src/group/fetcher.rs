@@ -4,7 +4,6 @@
 //! never notices, and librdkafka stops fetching once its small queue is full.
 
 use std::{
-    collections::VecDeque,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -19,12 +18,14 @@ use rdkafka::{Message, Offset, consumer::Consumer as _, error::KafkaResult};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::partition::{Hold, Partition};
+use super::{
+    partition::{Hold, Partition},
+    stash::Stash,
+};
 use crate::{
     broker::Broker,
     client::{Consumer, PartitionId, Pulse, Role, ends_reader, partition_list, poll_now},
     threads::{self, Bell, Detached},
-    wire::Incoming,
 };
 
 /// A partition that is added waits for the fetch in flight, so this is short.
@@ -32,7 +33,7 @@ const FETCH_WAIT: Duration = Duration::from_millis(100);
 const IDLE: Duration = Duration::from_millis(500);
 const BATCH: usize = 256;
 /// The most records and bytes that wait here, decoded, for the engine.
-const STASH: Load = Load { records: 4096, bytes: 2 << 20 };
+const STASH: Load = Load { records: 1024, bytes: 2 << 20 };
 
 /// The member's handle on the thread, which ends when this is dropped.
 pub(super) struct Fetcher(Arc<Shared>);
@@ -47,10 +48,10 @@ struct Shared {
 }
 
 impl Fetcher {
-    pub fn start(broker: &Arc<Broker>, feed: &Feed, group: &str) -> Result<Self> {
+    pub fn start(broker: &Arc<Broker>, feed: &Feed, group: &str, stride: u32) -> Result<Self> {
         let bell = Bell::default();
         let mut reader =
-            broker.consumer(Role::Reader { name: "fetcher", group, wait: FETCH_WAIT })?;
+            broker.consumer(Role::Reader { name: "fetcher", group, wait: FETCH_WAIT * stride })?;
         let on_records = bell.clone();
         reader.set_nonempty_callback(move || on_records.ring());
         let (added, has_news, failure, ended) = Default::default();
@@ -125,9 +126,7 @@ impl Load {
 
 struct Slot {
     partition: Arc<Partition>,
-    stash: VecDeque<(i64, Incoming)>,
-    /// The size of the stash.
-    bytes: usize,
+    stash: Stash,
     hold: Option<Hold>,
     /// The partition is not being fetched, and will be from this offset.
     parked_at: Option<i64>,
@@ -166,7 +165,7 @@ impl Reading {
             self.take_news()?;
         }
         let mut stashed = Load::default();
-        self.slots.iter().for_each(|slot| stashed.add(slot.stash.len(), slot.bytes));
+        self.slots.iter().for_each(|slot| stashed.add(slot.stash.len(), slot.stash.bytes()));
         let has_more = self.poll(stashed)?;
         let has_delivered = self.deliver();
         let has_parked = self.park_and_resume()?;
@@ -183,8 +182,7 @@ impl Reading {
         self.slots.extend(added.into_iter().map(|partition| Slot {
             parked_at: Some(partition.cursor()),
             partition,
-            stash: VecDeque::new(),
-            bytes: 0,
+            stash: Stash::default(),
             hold: None,
         }));
         let now = Instant::now();
@@ -222,10 +220,8 @@ impl Reading {
             last = Some((from, nth));
             let slot = &mut self.slots[nth];
             let incoming = self.broker.wire.read(&slot.partition.content, &message);
-            let size = incoming.envelope.size();
-            slot.stash.push_back((message.offset(), incoming));
-            slot.bytes += size;
-            stashed.add(1, size);
+            stashed.add(1, incoming.envelope.size());
+            slot.stash.push(message.offset(), incoming);
         }
         Ok(true)
     }
@@ -238,16 +234,15 @@ impl Reading {
             let slot = &mut self.slots[nth];
             let before = slot.stash.len();
             if before == 0 {
+                slot.stash.shrink();
                 continue;
             }
             slot.hold = slot.partition.deliver(&mut slot.stash).err();
             if slot.stash.len() < before {
-                slot.bytes = slot.stash.iter().map(|(_, left)| left.envelope.size()).sum();
                 (has_delivered, self.turn) = (true, nth + 1);
             }
             if slot.stash.is_empty() {
                 slot.hold = None;
-                slot.stash.shrink_to(BATCH);
             }
         }
         has_delivered
@@ -262,13 +257,13 @@ impl Reading {
             if let Some(offset) = slot.parked_at.take_if(|at| slot.partition.would_take(*at)) {
                 resumed.push((slot.partition.id.clone(), Offset::Offset(offset)));
             } else if slot.hold == Some(Hold::Own) {
-                stuck.add(slot.stash.len(), slot.bytes);
+                stuck.add(slot.stash.len(), slot.stash.bytes());
             }
         }
         if stuck.reaches(2) {
             for slot in self.slots.iter_mut().filter(|slot| slot.hold == Some(Hold::Own)) {
-                slot.parked_at = slot.stash.front().map(|&(offset, _)| offset);
-                (slot.stash, slot.bytes, slot.hold) = Default::default();
+                slot.parked_at = slot.stash.first_offset();
+                (slot.stash, slot.hold) = Default::default();
                 parked.push((slot.partition.id.clone(), Offset::Invalid));
             }
         }

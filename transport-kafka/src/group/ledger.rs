@@ -44,13 +44,16 @@ pub(super) struct Ledger {
 impl Ledger {
     /// Takes up a partition whose log ends at `end`. With `blame`, looks for a record that kills.
     pub fn open(mut mark: Bookmark, replica: &SmolStr, end: i64, blame: bool) -> Self {
-        let is_takeover = mark.holder.replace(replica.clone()).is_some_and(|old| old != *replica);
+        if mark.holder.as_ref() == Some(replica) {
+            mark.excuse_holder();
+        }
+        let is_takeover = mark.holder.replace(replica.clone()).is_some();
         let granted = std::mem::take(&mut mark.granted);
         let mut taken_until = 0;
         if is_takeover {
             taken_until = end.min(mark.next.saturating_add(LIKELY_HELD));
             if blame {
-                mark.suspect_until = mark.suspect_until.max(granted.min(mark.careful_until));
+                narrow_down(&mut mark, granted);
                 mark.careful_until = end.min(mark.next.saturating_add(CAREFUL_SPAN));
             }
         }
@@ -101,7 +104,8 @@ impl Ledger {
         if (self.granted..self.mark.careful_until).contains(&offset) {
             if offset >= self.mark.granted {
                 let pace = std::mem::take(&mut self.settled_since_grant) * 2;
-                self.mark.granted = offset + pace.clamp(GRANT.start, GRANT.end);
+                let most = if offset < self.mark.narrow_until { GRANT.start } else { GRANT.end };
+                self.mark.granted = offset + pace.clamp(GRANT.start, most);
                 self.has_changed = true;
             }
             return Admission::AwaitCommit;
@@ -170,4 +174,17 @@ impl Ledger {
             self.has_changed = true;
         }
     }
+}
+
+/// Blames a death on the records below `granted` that were already under watch.
+///
+/// Suspects run alone, at two commits each. Many would hold the service up for minutes, so they
+/// first go through in small steps.
+fn narrow_down(mark: &mut Bookmark, granted: i64) {
+    let started_until = granted.min(mark.careful_until);
+    let unsettled = mark.unsettled.range(..started_until).count() as i64;
+    let is_few = started_until.saturating_sub(mark.next).max(0) <= GRANT.start - unsettled;
+    let suspect_until = if is_few { started_until } else { started_until.min(mark.narrow_until) };
+    mark.suspect_until = mark.suspect_until.max(suspect_until);
+    mark.narrow_until = mark.narrow_until.max(started_until);
 }

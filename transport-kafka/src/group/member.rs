@@ -61,6 +61,8 @@ pub(super) struct Session<'a> {
     bell: &'a Bell,
     member: Consumer,
     fetcher: Fetcher,
+    /// See [`Plan::stride`].
+    stride: u32,
     news: watch::Receiver<Sources>,
     sources: Sources,
     subscribed: Vec<SmolStr>,
@@ -93,14 +95,16 @@ impl<'a> Session<'a> {
         broker.ensure(&plan.required)?;
         let assignor =
             if plan.sharing == Sharing::Calls { "roundrobin" } else { "cooperative-sticky" };
-        let mut member = broker.consumer(Role::Member { group: &plan.name, assignor })?;
+        let (group, replica) = (&plan.name, &broker.identity.replica);
+        let mut member = broker.consumer(Role::Member { group, assignor, replica })?;
         let on_event = bell.clone();
         member.set_nonempty_callback(move || on_event.ring());
         let mut news = plan.sources.clone();
         news.mark_changed();
-        let now = Instant::now();
+        let (now, stride) = (Instant::now(), plan.stride());
         Ok(Self {
-            fetcher: Fetcher::start(broker, feed, &plan.name)?,
+            fetcher: Fetcher::start(broker, feed, &plan.name, stride)?,
+            stride,
             broker,
             feed,
             plan,
@@ -160,7 +164,7 @@ impl<'a> Session<'a> {
                 }
                 Ok(()) => {}
             }
-            self.bell.wait(if is_settled { COMMIT_INTERVAL } else { BUSY_INTERVAL });
+            self.bell.wait(if is_settled { COMMIT_INTERVAL } else { BUSY_INTERVAL } * self.stride);
         }
     }
 
@@ -173,9 +177,13 @@ impl<'a> Session<'a> {
             Sharing::Seats(topic) => vec![topic.clone()],
             _ => self.sources.keys().cloned().collect(),
         };
-        if topics != self.subscribed && !topics.is_empty() {
+        if topics != self.subscribed {
             let names: Vec<_> = topics.iter().map(SmolStr::as_str).collect();
-            self.member.subscribe(&names).map_err(|why| unavailable("subscribe", why))?;
+            if names.is_empty() {
+                self.member.unsubscribe();
+            } else {
+                self.member.subscribe(&names).map_err(|why| unavailable("subscribe", why))?;
+            }
             self.subscribed = topics;
         }
         self.reconsider();
@@ -245,10 +253,12 @@ impl<'a> Session<'a> {
 
     /// A topic may be deleted and made anew between two fetches. Only its missing commits show that.
     fn audit(&mut self, at_once: bool) -> Result<()> {
-        if !at_once && (self.is_leaving || self.last_audit.elapsed() < AUDIT_INTERVAL) {
+        if !at_once && (self.is_leaving || self.last_audit.elapsed() < AUDIT_INTERVAL * self.stride)
+        {
             return Ok(());
         }
         let mut ids: Vec<_> = self.committed.iter().cloned().collect();
+        ids.dedup_by(|a, b| a.0 == b.0);
         ids.retain(|id| self.sources.contains_key(&id.0));
         let marks = claim::bookmarks(self.fetcher.client(), &ids).unwrap_or_default();
         self.last_audit = Instant::now();
@@ -304,7 +314,9 @@ impl<'a> Session<'a> {
     fn claim(&mut self) -> Result<()> {
         let is_due = |id: &&PartitionId| !self.owes_revocation && !self.held.contains_key(*id);
         let ids: Vec<_> = self.wanted.iter().filter(is_due).cloned().collect();
-        let mut marks = claim::bookmarks(self.fetcher.client(), &ids)?.into_iter();
+        let mut marks = claim::bookmarks(self.fetcher.client(), &ids)?;
+        claim::excuse_living_holders(self.broker, &self.plan.name, &mut marks);
+        let mut marks = marks.into_iter();
         let mut outcome = Ok(());
         for ids in ids.chunk_by(|a, b| a.0 == b.0) {
             let marks: Vec<_> = marks.by_ref().take(ids.len()).collect();

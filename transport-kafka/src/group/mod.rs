@@ -8,6 +8,7 @@ mod ledger;
 mod ledger_tests;
 mod member;
 mod partition;
+mod stash;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -20,7 +21,7 @@ use member::Session;
 use crate::{
     broker::Broker,
     client::PartitionId,
-    names::{Place, stable_hash},
+    names::{Names, Place, stable_hash},
     threads::{self, Bell},
     wire::Content,
 };
@@ -35,6 +36,25 @@ pub(crate) struct Source {
 }
 
 pub(crate) type Sources = BTreeMap<SmolStr, Source>;
+
+/// A `required` topic that is missing from `new` stays, so that its group notices and creates it.
+pub(crate) fn update_sources(
+    sources: &watch::Sender<Sources>,
+    mut new: Sources,
+    required: &[Place],
+    names: &Names,
+) {
+    sources.send_if_modified(|old| {
+        for name in required.iter().map(|place| names.topic(place)) {
+            if let Some(source) = old.get(&name) {
+                new.entry(name).or_insert_with(|| source.clone());
+            }
+        }
+        let has_changed = *old != new;
+        *old = new;
+        has_changed
+    });
+}
 
 /// How a group's members divide the partitions.
 ///
@@ -59,6 +79,15 @@ pub(crate) struct Plan {
     /// Topics that are created again if they vanish.
     pub required: Vec<Place>,
     pub sources: watch::Receiver<Sources>,
+}
+
+impl Plan {
+    /// How many times longer than usual a member waits between rounds that visit every partition.
+    /// librdkafka names each in every fetch, even when it has nothing.
+    fn stride(&self) -> u32 {
+        let partitions: i32 = self.sources.borrow().values().map(|source| source.partitions).sum();
+        (partitions.unsigned_abs() / 200).clamp(1, 10)
+    }
 }
 
 /// This replica's membership, which runs on its own thread until the feed stops.

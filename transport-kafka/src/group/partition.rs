@@ -1,10 +1,10 @@
 //! A partition that this replica holds: the engine settles its records here.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use foldhash::HashMap;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use postroad_core::{
     Error, ErrorKind, MessageId, Result,
     transport::{DeadLetter, Delivery, Feed, Lane, Lease, Progress, Receipt, Reply, Room, Settle},
@@ -14,6 +14,7 @@ use tokio::{sync::oneshot, time::Instant};
 use super::{
     bookmark::Bookmark,
     ledger::{Admission, Ledger},
+    stash::Stash,
 };
 use crate::{
     broker::Broker,
@@ -22,6 +23,8 @@ use crate::{
     wire::{Content, Incoming, ReplyAddress},
 };
 
+/// Small enough to stay in the cache while the engine works through it.
+const BATCH: usize = 256;
 /// Stands for a caller that waits for ever.
 const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -34,7 +37,9 @@ pub(super) struct Partition {
     lane: Lane,
     /// Asks the member to commit now.
     member: Bell,
-    state: Arc<Mutex<State>>,
+    state: Mutex<State>,
+    /// Offsets that are done, for the ledger to take up. The engine thus never waits for the fetcher.
+    finished: Arc<Mutex<Vec<i64>>>,
 }
 
 struct State {
@@ -50,6 +55,14 @@ struct Caller {
     request: MessageId,
     address: ReplyAddress,
     deadline: Option<Instant>,
+}
+
+/// A record that the engine is to have.
+struct Admitted {
+    offset: i64,
+    incoming: Incoming,
+    takeovers: u32,
+    progress: Option<Box<Progress>>,
 }
 
 /// Why records that were read are not handed over.
@@ -88,20 +101,31 @@ impl Partition {
             broker: Arc::clone(broker),
             feed: feed.clone(),
             member: member.clone(),
-            state: Arc::new(Mutex::new(state)),
+            state: Mutex::new(state),
+            finished: Arc::default(),
         }
     }
 
+    fn state(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        let finished = std::mem::take(&mut *self.finished.lock());
+        for offset in finished {
+            state.ledger.done(offset);
+            state.callers.remove(&offset);
+        }
+        state
+    }
+
     pub fn cursor(&self) -> i64 {
-        self.state.lock().ledger.cursor()
+        self.state().ledger.cursor()
     }
 
     pub fn is_idle(&self) -> bool {
-        self.state.lock().ledger.in_hand() == 0
+        self.state().ledger.in_hand() == 0
     }
 
     pub fn is_urgent(&self) -> bool {
-        self.state.lock().is_urgent
+        self.state().is_urgent
     }
 
     fn room(&self) -> Result<Room, Hold> {
@@ -114,69 +138,80 @@ impl Partition {
 
     /// Whether it is worth fetching from `offset` again.
     pub fn would_take(&self, offset: i64) -> bool {
-        self.room() != Err(Hold::Own) && self.state.lock().ledger.has_room_for(offset)
+        self.room() != Err(Hold::Own) && self.state().ledger.has_room_for(offset)
     }
 
     /// Hands the engine as many of `records` as it may have, and says why if some are left.
-    pub fn deliver(self: &Arc<Self>, records: &mut VecDeque<(i64, Incoming)>) -> Result<(), Hold> {
+    pub fn deliver(self: &Arc<Self>, records: &mut Stash) -> Result<(), Hold> {
         let room = self.room()?;
-        let mut batch = Vec::with_capacity(records.len().min(room.messages));
-        let (mut defective, mut bytes) = (Vec::new(), 0);
-        let mut state = self.state.lock();
+        let most = records.len().min(room.messages).min(BATCH);
+        let (mut batch, mut defective, mut bytes) = (Vec::with_capacity(most), Vec::new(), 0);
+        let mut state = self.state();
         // Under the lock, so that nothing is handed over once the member has seen it idle.
         let mut outcome = if self.lease.is_recalled() { Err(Hold::Own) } else { Ok(()) };
         while outcome.is_ok()
-            && batch.len() < room.messages
+            && batch.len() < most
             && bytes < room.bytes
-            && let Some((offset, incoming)) = records.pop_front()
+            && let Some(offset) = records.first_offset()
         {
             match state.ledger.admit(offset) {
-                Admission::Skip => {}
+                Admission::Skip => drop(records.pop()),
                 Admission::Deliver { takeovers, progress } => {
-                    let mut delivery = self.delivery(&mut state, offset, incoming);
-                    (delivery.takeovers, delivery.progress) = (takeovers, progress);
-                    bytes += delivery.envelope.size();
-                    let is_stray = delivery.defect.is_some() && self.content != Content::Events;
-                    if is_stray { &mut defective } else { &mut batch }.push(delivery);
+                    let Some(mut incoming) = records.pop() else { break };
+                    state.callers.extend(self.caller(&mut incoming).map(|caller| (offset, caller)));
+                    let admitted = Admitted { offset, incoming, takeovers, progress };
+                    if admitted.incoming.defect.is_some() && self.content != Content::Events {
+                        defective.push(self.delivery(admitted));
+                    } else {
+                        bytes += admitted.incoming.envelope.size();
+                        batch.push(admitted);
+                    }
                 }
-                waits => {
-                    records.push_front((offset, incoming));
-                    let is_full = waits == Admission::Full;
-                    outcome = Err(if is_full { Hold::Own } else { Hold::Shared });
-                    if !is_full && !std::mem::replace(&mut state.is_urgent, true) {
+                Admission::Full => outcome = Err(Hold::Own),
+                Admission::AwaitCommit => {
+                    outcome = Err(Hold::Shared);
+                    if !std::mem::replace(&mut state.is_urgent, true) {
                         self.member.ring();
                     }
                 }
             }
         }
         drop(state);
-        self.lane.push(batch);
-        if !defective.is_empty() {
-            self.feed.events().push(defective);
-        }
+        let partition = Arc::clone(self);
+        self.lane.push_with(Room { messages: batch.len(), bytes }, move || {
+            batch.into_iter().map(|admitted| partition.delivery(admitted)).collect()
+        });
+        self.feed.events().push(defective);
         outcome
     }
 
-    fn delivery(self: &Arc<Self>, state: &mut State, offset: i64, incoming: Incoming) -> Delivery {
-        let Incoming { mut envelope, defect, call } = incoming;
-        if let Some(call) = call {
-            let by_broker = call.expires_at.map(|expiry| {
-                let left = expiry.saturating_sub(self.broker.clock.best_guess()).max(0);
-                Instant::now() + Duration::from_millis(left.unsigned_abs()).min(LONGEST_WAIT)
-            });
-            Arc::make_mut(&mut envelope).deadline = by_broker.or(envelope.deadline);
-            let (request, deadline) = (envelope.id.clone(), envelope.deadline);
-            state.callers.insert(offset, Caller { request, address: call.reply_to, deadline });
-        }
+    /// Who waits for the answer, if it is a request. Sets the deadline by the broker's clock.
+    fn caller(&self, Incoming { envelope, call, .. }: &mut Incoming) -> Option<Caller> {
+        let call = call.take()?;
+        let by_broker = call.expires_at.map(|expiry| {
+            let left = expiry.saturating_sub(self.broker.clock.best_guess()).max(0);
+            Instant::now() + Duration::from_millis(left.unsigned_abs()).min(LONGEST_WAIT)
+        });
+        envelope.deadline = by_broker.or(envelope.deadline);
+        Some(Caller {
+            request: envelope.id.clone(),
+            address: call.reply_to,
+            deadline: envelope.deadline,
+        })
+    }
+
+    fn delivery(self: &Arc<Self>, admitted: Admitted) -> Delivery {
+        let Admitted { offset, incoming, takeovers, progress } = admitted;
         let receipt = Receipt::new(Arc::clone(self) as Arc<dyn Settle>, offset as u64);
-        let mut delivery = Delivery::new(envelope, receipt);
-        delivery.defect = defect;
+        let mut delivery = Delivery::new(incoming.envelope, receipt);
+        (delivery.takeovers, delivery.progress) = (takeovers, progress);
+        delivery.defect = incoming.defect;
         delivery
     }
 
     /// Prepares the last commit. With `write_off`, running calls stay with this replica.
     pub fn close(&self, write_off: bool) {
-        let mut state = self.state.lock();
+        let mut state = self.state();
         if write_off {
             state.is_written_off = true;
             state.ledger.write_off();
@@ -185,14 +220,14 @@ impl Partition {
     }
 
     pub fn begin_commit(&self, always: bool) -> Option<Commit> {
-        let mut state = self.state.lock();
+        let mut state = self.state();
         state.is_urgent = false;
         let mark = state.ledger.changes(always)?;
         Some(Commit { mark, recorders: std::mem::take(&mut state.recorders) })
     }
 
     pub fn end_commit(&self, commit: Commit, is_stored: bool) {
-        self.state.lock().ledger.committed(&commit.mark, is_stored);
+        self.state().ledger.committed(&commit.mark, is_stored);
         for recorder in commit.recorders.into_iter().filter(|_| is_stored) {
             let _ = recorder.send(());
         }
@@ -239,22 +274,20 @@ impl Settle for Partition {
     }
 
     fn done(&self, tag: u64) {
-        let mut state = self.state.lock();
-        state.ledger.done(tag as i64);
-        state.callers.remove(&(tag as i64));
+        self.finished.lock().push(tag as i64);
     }
 
     fn reply(&self, tag: u64, reply: Reply) {
-        let Some(caller) = self.state.lock().callers.remove(&(tag as i64)) else {
+        let Some(caller) = self.state().callers.remove(&(tag as i64)) else {
             return self.done(tag);
         };
-        let state = Arc::clone(&self.state);
-        self.answer(caller, reply, move || state.lock().ledger.done(tag as i64));
+        let finished = Arc::clone(&self.finished);
+        self.answer(caller, reply, move || finished.lock().push(tag as i64));
     }
 
     fn release(&self, tag: u64, progress: Option<Progress>) {
         let offset = tag as i64;
-        let mut state = self.state.lock();
+        let mut state = self.state();
         progress.into_iter().for_each(|progress| state.ledger.note(offset, progress));
         state.ledger.release(offset);
         let orphan = state.callers.remove(&offset).filter(|_| state.is_written_off);
@@ -271,13 +304,13 @@ impl Settle for Partition {
     }
 
     fn note(&self, tag: u64, progress: Progress) {
-        self.state.lock().ledger.note(tag as i64, progress);
+        self.state().ledger.note(tag as i64, progress);
     }
 
     async fn record(&self, tag: u64, progress: Progress) -> Result<()> {
         let (recorder, stored) = oneshot::channel();
         {
-            let mut state = self.state.lock();
+            let mut state = self.state();
             state.ledger.note(tag as i64, progress);
             state.recorders.push(recorder);
             state.is_urgent = true;
