@@ -13,6 +13,8 @@ use crate::{
 
 const MAX_ROWS: usize = 2000;
 const MAX_BYTES: usize = 2 << 20;
+/// A whole batch of rows up to this size is within the limit.
+const SMALL_ROW: usize = MAX_BYTES / MAX_ROWS;
 
 /// What a row may hold beyond the size of its message: names, and the JSON around its headers.
 const ROW_OVERHEAD: usize = 7 * Headers::MAX_SIZE;
@@ -37,36 +39,67 @@ pub(super) async fn read(
 ) -> Result<Vec<Row>> {
     let limit = outlet.identity().settings.max_message_size;
     let largest = limit + ROW_OVERHEAD;
-    // `octet_length` does not load a large value, and a row that is too large stays on the server.
+    let (mut rows, large) = loop {
+        let waiting = format!("{} AND {}", lane.rows(span), snapshot.rows());
+        let mut rows = select(database, &waiting, SMALL_ROW).await?;
+        let mut total = 0;
+        rows.retain(|row| {
+            let has_room = total < MAX_BYTES;
+            total += row.size;
+            has_room
+        });
+        let is_large = |row: &&Selected| (SMALL_ROW + 1..=largest).contains(&row.size);
+        let seqs = rows.iter().filter(is_large).map(|row| row.seq);
+        let Some(those) = exactly(lane, seqs.clone()) else { break (rows, Vec::new()) };
+        let large = select(database, &those, largest).await?;
+        // Unless another relay has taken some meanwhile.
+        if large.len() == seqs.count() {
+            break (rows, large);
+        }
+    };
+    for whole in large {
+        if let Ok(place) = rows.binary_search_by_key(&whole.seq, |row| row.seq) {
+            rows[place] = whole;
+        }
+    }
+    let sendable = check_name("service name", &lane.service);
+    let rows = rows.into_iter().map(|Selected { seq, size, columns }| {
+        let event = sendable.clone().and_then(|()| {
+            if size > largest {
+                let fault = format_args!("the row has {size} bytes; the limit is {limit}");
+                return Err(Error::new(ErrorKind::TooLarge, fault));
+            }
+            envelope(&columns, &lane.service)
+        });
+        Row { seq, event }
+    });
+    Ok(rows.collect())
+}
+
+struct Selected {
+    seq: i64,
+    size: usize,
+    columns: PgRow,
+}
+
+/// The first rows that meet `condition`. The content of those above `largest` stays on the server.
+async fn select(database: &Connections, condition: &str, largest: usize) -> Result<Vec<Selected>> {
+    // `octet_length` does not load a large value.
     let size = CONTENT.map(|column| format!("coalesce(octet_length({column}), 0)")).join(" + ");
     let content = CONTENT.map(|column| format!("CASE WHEN size <= {largest} THEN {column} END"));
     let select = format!(
         "{BY_INDEX} SET LOCAL bytea_output = hex;
          SELECT {}, seq, size, least(greatest(date_part('epoch', created_at) * 1000, 0), 9e15)::bigint
          FROM (
-             SELECT *, sum(size) OVER (ORDER BY seq ROWS UNBOUNDED PRECEDING) AS total
-             FROM (
-                 SELECT {}, seq, created_at, {size} AS size FROM postroad_outbox
-                 WHERE {} AND {} ORDER BY seq LIMIT {MAX_ROWS}
-             ) AS first
-         ) AS summed
-         WHERE total - size < {MAX_BYTES} ORDER BY seq",
+             SELECT {}, seq, created_at, {size} AS size FROM postroad_outbox
+             WHERE {condition} ORDER BY seq LIMIT {MAX_ROWS}
+         ) AS first ORDER BY seq",
         sql::list(content),
         sql::list(CONTENT),
-        lane.rows(span),
-        snapshot.rows(),
     );
-    let sendable = check_name("service name", &lane.service);
-    let rows = database.rows(select).await?.into_iter().map(|row| {
-        let (seq, size): (i64, i32) = (get(&row, 8)?, get(&row, 9)?);
-        let event = sendable.clone().and_then(|()| {
-            if size as usize > largest {
-                let fault = format_args!("the row has {size} bytes; the limit is {limit}");
-                return Err(Error::new(ErrorKind::TooLarge, fault));
-            }
-            envelope(&row, &lane.service)
-        });
-        Ok(Row { seq, event })
+    let rows = database.rows(select).await?.into_iter().map(|columns| {
+        let size = get::<i32>(&columns, 9)?.unsigned_abs() as usize;
+        Ok(Selected { seq: get(&columns, 8)?, size, columns })
     });
     rows.collect()
 }
@@ -134,5 +167,9 @@ pub(super) async fn settle(
 /// The condition of just these rows. The `+ 0` makes it one scan of the index, not one for each.
 fn exactly(lane: &Lane, seqs: impl Iterator<Item = i64> + Clone) -> Option<String> {
     let span = Span { first: seqs.clone().min()?, last: seqs.clone().max()? };
+    let has_no_gap = seqs.clone().count() as u64 > span.last.abs_diff(span.first);
+    if has_no_gap {
+        return Some(lane.rows(span));
+    }
     Some(format!("{} AND seq + 0 = ANY ('{{{}}}'::bigint[])", lane.rows(span), sql::list(seqs)))
 }

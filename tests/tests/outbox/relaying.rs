@@ -47,6 +47,21 @@ async fn rows_that_cannot_be_sent_are_parked_until_mended() {
 }
 
 #[tokio::test]
+async fn large_rows_among_small_ones_arrive_whole_and_in_order() {
+    let shop = Shop::new().await;
+    let (_audit, seen) = shop.audit().await;
+    let sizes = [1, 900, 1100, 700_000, 2, 900_000, 900_000, 3, 5000, 900_000, 4];
+    shop.sql(&format!(
+        "INSERT INTO postroad_outbox (service, subject, key, payload)
+         SELECT 'orders', 'order.created', 'k', repeat('1', size) FROM unnest(ARRAY{sizes:?}) size"
+    ))
+    .await;
+    let _orders = shop.orders().await;
+    let events = seen.events(sizes.len()).await;
+    assert_eq!(Vec::from_iter(events.iter().map(|(_, payload)| payload.len())), sizes);
+}
+
+#[tokio::test]
 async fn a_relay_sends_its_own_rows_or_those_of_all_services() {
     let shop = Shop::new().await;
     let (_audit, seen) = shop.audit().await;
