@@ -7,12 +7,21 @@ use postroad_conformance::{
     DataLoss, Disconnect, Fixture, Garbage, Leftovers, Outage, RefuseDeadLetters, Secrets,
     SmallHistory,
 };
-use postroad_redis::RedisTransport;
+use postroad_redis::{Dialect, RedisTransport};
 use postroad_testbed::{Proxy, Redis};
 
 const HISTORY: u32 = 300;
 
-struct Server {
+/// In a dialect the namespace is the fleet's prefix.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Format {
+    Native,
+    BunSane,
+    Asena,
+}
+
+pub struct Server {
+    format: Format,
     redis: Redis,
     proxy: Option<Proxy>,
     options: String,
@@ -20,12 +29,24 @@ struct Server {
 
 impl Server {
     fn start() -> Self {
-        Self { redis: Redis::start(), proxy: None, options: String::new() }
+        Self { format: Format::Native, redis: Redis::start(), proxy: None, options: String::new() }
     }
 
     fn behind_proxy() -> Self {
         let server = Self::start();
         Self { proxy: Some(Proxy::start(server.redis.port())), ..server }
+    }
+
+    pub fn in_dialect(format: Format) -> Self {
+        Self { format, ..Self::behind_proxy() }
+    }
+
+    fn dead_letter_key(&self, namespace: &str, service: &str) -> String {
+        match self.format {
+            Format::Native => format!("{namespace}:dead:{{{service}}}"),
+            Format::BunSane => format!("{namespace}{service}:dlq"),
+            Format::Asena => format!("{namespace}:dlq"),
+        }
     }
 
     /// One event in each entry, so that entries can be counted.
@@ -47,29 +68,43 @@ impl Server {
 }
 
 impl Fixture for Server {
-    fn transport(&self, _: &str) -> DynTransport {
+    fn transport(&self, namespace: &str) -> DynTransport {
         let address = self.proxy.as_ref().map_or_else(|| self.redis.address(), Proxy::address);
-        Arc::new(RedisTransport::new(&format!("redis://{address}?{}", self.options)).unwrap())
+        let native = RedisTransport::new(&format!("redis://{address}?{}", self.options)).unwrap();
+        Arc::new(match self.format {
+            Format::Native => native,
+            Format::BunSane => native.dialect(Dialect::bunsane().secret("").prefix(namespace)),
+            Format::Asena => native.dialect(Dialect::asena().prefix(namespace)),
+        })
+    }
+
+    fn addresses_everything(&self) -> bool {
+        self.format == Format::BunSane
     }
 }
 
 #[async_trait]
 impl RefuseDeadLetters for Server {
     async fn refuse_dead_letters(&self, namespace: &str, service: &str) {
-        self.redis.cli(["SET", &format!("{namespace}:dead:{{{service}}}"), "not a stream"]);
+        self.redis.cli(["SET", &self.dead_letter_key(namespace, service), "not a stream"]);
     }
 
     async fn accept_dead_letters(&self, namespace: &str, service: &str) {
-        self.redis.cli(["DEL", &format!("{namespace}:dead:{{{service}}}")]);
+        self.redis.cli(["DEL", &self.dead_letter_key(namespace, service)]);
     }
 }
 
 #[async_trait]
 impl Garbage for Server {
-    async fn write_garbage(&self, namespace: &str, _: &str, subject: &str, bytes: &[u8]) {
-        let stream = format!("{namespace}:events:{{{}}}", subject.split('.').next().unwrap());
+    async fn write_garbage(&self, namespace: &str, service: &str, subject: &str, bytes: &[u8]) {
+        let segment = subject.split('.').next().unwrap();
+        let (stream, field) = match self.format {
+            Format::Native => (format!("{namespace}:events:{{{segment}}}"), "postroad"),
+            Format::BunSane => (format!("{namespace}{service}"), "data"),
+            Format::Asena => (format!("{namespace}:evt"), "data"),
+        };
         let mut connection = redis::Client::open(self.redis.url()).unwrap();
-        redis::cmd("XADD").arg((stream, "*", "postroad", bytes)).exec(&mut connection).unwrap();
+        redis::cmd("XADD").arg((stream, "*", field, bytes)).exec(&mut connection).unwrap();
     }
 }
 
