@@ -49,7 +49,7 @@ impl MessageArgs {
             let Some((name, value)) = header.split_once('=') else {
                 return Err(Failure::Misuse("write each --header as NAME=VALUE".into()));
             };
-            headers.append(name, Some(Bytes::copy_from_slice(value.as_bytes())));
+            headers.append(name, Some(value.as_bytes()));
         }
         Ok(headers)
     }

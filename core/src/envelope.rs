@@ -110,7 +110,7 @@ impl Envelope {
 
     /// Copies the bytes out of the batch that they were read in, which they would keep in memory.
     pub(crate) fn detach(&mut self) {
-        for bytes in self.payload.iter_mut().chain(&mut self.key).chain(self.headers.values_mut()) {
+        for bytes in self.payload.iter_mut().chain(&mut self.key) {
             *bytes = Bytes::copy_from_slice(bytes);
         }
     }

@@ -2,16 +2,32 @@
 
 use std::fmt;
 
-use bytes::Bytes;
-use smol_str::SmolStr;
-
 use crate::{Error, ErrorKind, Result, subject::excerpt};
 
 /// Named values beside the payload, in order.
 ///
 /// Names are case-sensitive. As on Kafka, a name may repeat, and a value is any bytes or null.
 #[derive(Clone, Default, PartialEq, Eq)]
-pub struct Headers(Vec<(SmolStr, Option<Bytes>)>);
+pub struct Headers {
+    /// For each the lengths of its name and value, and then those two. One allocation holds all.
+    packed: Vec<u8>,
+    count: usize,
+}
+
+const LENGTH: usize = size_of::<usize>();
+/// Stands for a null in place of its length.
+const NULL: usize = usize::MAX;
+/// Enough for trace context and a few more, without growing.
+const FIRST_CAPACITY: usize = 256;
+
+type Pair<'a> = (&'a [u8], Option<&'a [u8]>);
+
+/// Takes the first header off `packed`.
+fn take_first<'a>(packed: &mut &'a [u8]) -> Option<Pair<'a>> {
+    let mut length = || packed.split_off(..LENGTH)?.try_into().ok().map(usize::from_ne_bytes);
+    let (name, value) = (length()?, length()?);
+    Some((packed.split_off(..name)?, if value == NULL { None } else { packed.split_off(..value) }))
+}
 
 impl Headers {
     /// The most headers on one message.
@@ -34,48 +50,66 @@ impl Headers {
     }
 
     /// The first value of `name`, unless it is null.
-    pub fn get_bytes(&self, name: &str) -> Option<&Bytes> {
-        self.iter().find(|(own, _)| *own == name)?.1
+    pub fn get_bytes(&self, name: &str) -> Option<&[u8]> {
+        self.pairs().find(|(own, _)| *own == name.as_bytes())?.1
     }
 
     /// Sets `name` to this one value.
     pub fn insert(&mut self, name: impl AsRef<str>, value: impl AsRef<[u8]>) {
         self.remove(name.as_ref());
-        self.append(name, Some(Bytes::copy_from_slice(value.as_ref())));
+        self.append(name, Some(value.as_ref()));
     }
 
     /// Adds a value, or a null, after any that `name` has.
-    pub fn append(&mut self, name: impl AsRef<str>, value: Option<Bytes>) {
-        self.0.push((SmolStr::new(name), value));
+    pub fn append(&mut self, name: impl AsRef<str>, value: Option<&[u8]>) {
+        self.push((name.as_ref().as_bytes(), value));
+    }
+
+    fn push(&mut self, (name, value): Pair<'_>) {
+        if self.is_empty() {
+            self.packed.reserve(FIRST_CAPACITY);
+        }
+        self.packed.extend_from_slice(&name.len().to_ne_bytes());
+        self.packed.extend_from_slice(&value.map_or(NULL, <[u8]>::len).to_ne_bytes());
+        self.packed.extend_from_slice(name);
+        self.packed.extend_from_slice(value.unwrap_or_default());
+        self.count += 1;
     }
 
     /// Removes every value of `name`.
     pub fn remove(&mut self, name: &str) {
-        self.0.retain(|(own, _)| own != name);
+        if self.pairs().any(|(own, _)| own == name.as_bytes()) {
+            let before = std::mem::take(self);
+            before
+                .pairs()
+                .filter(|(own, _)| *own != name.as_bytes())
+                .for_each(|pair| self.push(pair));
+        }
     }
 
     /// Every name and value, in order.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, Option<&Bytes>)> {
-        self.0.iter().map(|(name, value)| (name.as_str(), value.as_ref()))
+    pub fn iter(&self) -> impl Iterator<Item = (&str, Option<&[u8]>)> + Clone {
+        self.pairs().map(|(name, value)| (str::from_utf8(name).unwrap_or_default(), value))
+    }
+
+    fn pairs(&self) -> impl Iterator<Item = Pair<'_>> + Clone {
+        let mut rest = &self.packed[..];
+        std::iter::from_fn(move || take_first(&mut rest))
     }
 
     /// How many headers there are.
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.count
     }
 
     /// Whether there are none.
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.count == 0
     }
 
     /// The bytes in all names and values.
     pub fn size(&self) -> usize {
-        self.iter().map(|(name, value)| name.len() + value.map_or(0, Bytes::len)).sum()
-    }
-
-    pub(crate) fn values_mut(&mut self) -> impl Iterator<Item = &mut Bytes> {
-        self.0.iter_mut().filter_map(|(_, value)| value.as_mut())
+        self.packed.len() - self.count * 2 * LENGTH
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -92,7 +126,9 @@ impl Headers {
         for (name, _) in self.iter() {
             let fault = if name.is_empty() || name.len() > Self::MAX_NAME_LEN {
                 "a name has 1 to 255 bytes"
-            } else if name.chars().any(char::is_control) {
+            } else if !name.bytes().all(|byte| byte.is_ascii_graphic())
+                && name.contains(char::is_control)
+            {
                 "it holds a control character"
             } else if name.starts_with(Self::RESERVED_PREFIX) {
                 "names that begin with `postroad-` are reserved"

@@ -4,7 +4,6 @@
 
 use std::fmt;
 
-use bytes::Bytes;
 use postroad_core::{Error, ErrorKind, Headers, Result};
 use serde::{
     Deserialize, Deserializer, Serialize, Serializer,
@@ -35,7 +34,7 @@ fn invalid(cause: serde_json::Error) -> Error {
 
 impl Serialize for Column<&Headers> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let value = |bytes: &Bytes| match String::from_utf8(bytes.to_vec()) {
+        let value = |bytes: &[u8]| match String::from_utf8(bytes.to_vec()) {
             Ok(text) => Value::Text(text),
             Err(not_text) => Value::Bytes(not_text.into_bytes()),
         };
@@ -59,10 +58,10 @@ impl<'de> Visitor<'de> for Column<Headers> {
     fn visit_map<M: MapAccess<'de>>(mut self, mut members: M) -> Result<Self, M::Error> {
         while let Some((name, value)) = members.next_entry::<String, Option<Value>>()? {
             let bytes = value.map(|value| match value {
-                Value::Text(text) => text.into(),
-                Value::Bytes(bytes) => bytes.into(),
+                Value::Text(text) => text.into_bytes(),
+                Value::Bytes(bytes) => bytes,
             });
-            self.0.append(name, bytes);
+            self.0.append(name, bytes.as_deref());
         }
         Ok(self)
     }

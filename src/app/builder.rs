@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use postroad_core::{
     Attempts, Backoff, Client, Component, DEFAULT_TRANSPORT, Error, ErrorKind, HandlerError,
-    Inbound, Outbound, Outlet, Result, Settings, StartFrom,
+    Inbound, Outbound, Outlet, Result, Settings, StartFrom, check_name,
     transport::{DynTransport, Identity, IntoTransport},
 };
 use postroad_interceptors::{Layers, MessageLayer, Router, Routes};
@@ -185,7 +185,8 @@ impl AppBuilder {
             let fix = "the app has no service name: pass one to `App::builder`";
             return Err(Error::new(ErrorKind::InvalidConfig, fix));
         }
-        let identity = Identity::new(&self.service, self.settings.clone())?;
+        check_name("service name", &self.service)?;
+        self.settings.check()?;
         let mut outlets = Vec::<Watched>::new();
         for (name, transport) in &self.transports {
             let same = |outlet: &&Outlet| {
@@ -202,7 +203,7 @@ impl AppBuilder {
                 ));
             }
             // Each has its own replica id, since two transports may lead to one broker.
-            let identity = Identity::new(&identity.service, identity.settings.clone())?;
+            let identity = Identity::new(&self.service, self.settings.clone())?;
             outlets.push(self.observing.outlet(name, transport, identity, &self.outbound)?);
         }
         Ok(outlets)

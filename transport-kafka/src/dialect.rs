@@ -156,7 +156,7 @@ impl Asena {
             let bytes = Bytes::copy_from_slice(message.payload().unwrap_or_default());
             let mut envelope = Envelope::undecodable(id(), bytes);
             for (name, value) in headers(message) {
-                envelope.headers.append(name, value.map(Bytes::copy_from_slice));
+                envelope.headers.append(name, value);
             }
             Incoming { envelope, defect: Some(flaw.into()), call: None }
         })
@@ -207,7 +207,7 @@ impl Asena {
             note(EXTERNAL, &format!("{} {}", event.subject, event.id));
             event.key.as_ref().inspect(|key| record.put(KEY, Some(key)));
             // After the notes, since a reader takes a name's first value.
-            event.headers.iter().for_each(|(name, value)| record.put(name, value.map(|v| &**v)));
+            event.headers.iter().for_each(|(name, value)| record.put(name, value));
         }
         record
     }
@@ -251,7 +251,7 @@ fn external(message: &BorrowedMessage<'_>, subject: &str, id: MessageId) -> Opti
     for (name, value) in headers(message) {
         match notes.iter().position(|note| *note == name) {
             Some(first) => drop(notes.swap_remove(first)),
-            None => event.headers.append(name, value.map(Bytes::copy_from_slice)),
+            None => event.headers.append(name, value),
         }
     }
     Some(event)

@@ -126,10 +126,11 @@ impl Wire {
                 self.enveloped(event),
             ));
         };
-        let key_in_header = || event.headers.get_bytes(topic.key_header.as_ref()?).cloned();
+        let key_in_header =
+            || event.headers.get_bytes(topic.key_header.as_ref()?).map(Bytes::copy_from_slice);
         let key = event.key.clone().or_else(key_in_header);
         let mut record = Record { key, payload: event.payload, ..Record::default() };
-        event.headers.iter().for_each(|(name, value)| record.put(name, value.map(|v| &**v)));
+        event.headers.iter().for_each(|(name, value)| record.put(name, value));
         Ok((Place::External(topic.name.as_str().into()), record))
     }
 
@@ -260,7 +261,6 @@ fn read_external(subject: &Subject, message: &BorrowedMessage<'_>) -> Envelope {
         Envelope::received(position(message), subject.clone(), SmolStr::default(), time, payload);
     event.key = key;
     for (name, value) in headers(message) {
-        let value = value.map(Bytes::copy_from_slice);
         if name.starts_with(Headers::RESERVED_PREFIX) {
             // Under its own name it could not be passed on or replayed.
             event.headers.append(format!("original-{name}"), value);

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use postroad::{Bytes, Envelope, Headers};
+use postroad::{Envelope, Headers};
 use serde::{Serialize, Serializer, de::IgnoredAny};
 
 use super::terminal::is_unsafe;
@@ -58,7 +58,7 @@ impl Line {
     /// The fields that `listen`, `tail` and `dlq list` share.
     pub fn of_event(event: &Envelope, attempt: Option<u32>) -> Self {
         let mut line = Self::new().field("id", &event.id).field("subject", event.subject.as_str());
-        line = line.field("key", event.key.as_ref().map(Text::of));
+        line = line.field("key", event.key.as_deref().map(Text::of));
         line = line.field("source", event.source.as_str());
         if let Some(attempt) = attempt {
             line = line.field("attempt", attempt);
@@ -102,7 +102,7 @@ enum Text<'a> {
 }
 
 impl<'a> Text<'a> {
-    fn of(bytes: &'a Bytes) -> Self {
+    fn of(bytes: &'a [u8]) -> Self {
         str::from_utf8(bytes)
             .map_or_else(|_| Self::Binary { base64: BASE64_STANDARD.encode(bytes) }, Self::Plain)
     }

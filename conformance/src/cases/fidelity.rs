@@ -100,11 +100,11 @@ pub mod raw_headers {
     /// In their order, with null and empty apart.
     pub async fn keep_nulls_repeats_and_bytes(rig: &Rig) {
         let mut headers = Headers::new();
-        headers.append("twice", Some("1".into()));
+        headers.append("twice", Some(b"1"));
         headers.append("null", None);
-        headers.append("empty", Some(Bytes::new()));
-        headers.append("twice", Some("2".into()));
-        headers.append("odd name: ü", Some(Bytes::from_static(b" \xff\0\r\n ")));
+        headers.append("empty", Some(b""));
+        headers.append("twice", Some(b"2"));
+        headers.append("odd name: ü", Some(b" \xff\0\r\n "));
         let (_, runs, letter) = journey(rig, |event| event.headers(&headers)).await;
         for seen in runs.iter().map(Context::headers).chain([&letter.headers]) {
             assert_eq!(Vec::from_iter(seen.iter()), Vec::from_iter(headers.iter()));

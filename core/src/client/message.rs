@@ -36,7 +36,7 @@ macro_rules! envelope_methods {
         pub fn headers(self, headers: &Headers) -> Self {
             self.edit(|envelope| {
                 for (name, value) in headers.iter() {
-                    envelope.headers.append(name, value.cloned());
+                    envelope.headers.append(name, value);
                 }
             })
         }

@@ -76,7 +76,7 @@ impl HeaderFormat {
         event.target.iter().for_each(|target| own(TARGET, target.as_bytes()));
         event.handler.iter().for_each(|handler| own(HANDLER, handler.as_bytes()));
         if self == Self::Binary {
-            return event.headers.iter().for_each(|(name, value)| put(name, value.map(|v| &**v)));
+            return event.headers.iter().for_each(|(name, value)| put(name, value));
         }
         event.key.iter().for_each(|key| own(KEY, key));
         if event.payload.is_none() {
@@ -167,12 +167,11 @@ impl HeaderFormat {
         }
         if own.others > 0 || defect.is_some() {
             for (name, value) in headers {
-                let value = || value.map(Bytes::copy_from_slice);
                 if !name.starts_with(Headers::RESERVED_PREFIX) {
-                    envelope.headers.append(name, value());
+                    envelope.headers.append(name, value);
                 } else if defect.is_some() {
                     // Under their own names they would be taken for the dead letter's.
-                    envelope.headers.append(format!("original-{name}"), value());
+                    envelope.headers.append(format!("original-{name}"), value);
                 }
             }
         }
@@ -382,6 +381,6 @@ fn unpack(packed: &[u8], headers: &mut Headers) {
     for pair in packed.split(|&byte| byte == b'&').filter(|pair| !pair.is_empty()) {
         let mut parts = pair.splitn(2, |&byte| byte == b'=').map(percent_decode);
         let name = parts.next().map(|name| name.decode_utf8_lossy()).unwrap_or_default();
-        headers.append(name, parts.next().map(Iterator::collect));
+        headers.append(name, parts.next().map(Cow::from).as_deref());
     }
 }

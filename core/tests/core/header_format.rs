@@ -48,7 +48,7 @@ prop_compose! {
         event.id = id.map_or(event.id, |id| id.as_str().into());
         (event.target, event.handler) = (target.map(Into::into), handler.map(Into::into));
         (event.key, event.payload, event.timestamp) = (key, payload, timestamp);
-        headers.into_iter().for_each(|(name, value)| event.headers.append(name, value));
+        headers.into_iter().for_each(|(name, value)| event.headers.append(name, value.as_deref()));
         event
     }
 }

@@ -90,9 +90,9 @@ fn an_id_that_is_empty_or_too_long_is_refused() {
 #[test]
 fn headers_keep_order_repeats_and_nulls_and_hide_their_values() {
     let mut headers = Headers::new();
-    headers.append("a", Some("secret".into()));
+    headers.append("a", Some(b"secret"));
     headers.append("null", None);
-    headers.append("a", Some(Bytes::new()));
+    headers.append("a", Some(b""));
     headers.insert("raw", [0xff]);
     assert_eq!(
         ["a", "A", "null", "raw"].map(|n| headers.get(n)),

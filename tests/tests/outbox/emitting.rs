@@ -22,7 +22,7 @@ async fn an_event_arrives_as_a_direct_one_would_but_only_after_a_commit() {
     for (count, bytes) in (1..).zip(values.map(Bytes::from_static)) {
         let mut headers = Headers::new();
         for (name, value) in [("z", Some(bytes.clone())), ("a", None), ("z", Some("2".into()))] {
-            headers.append(name, value);
+            headers.append(name, value.as_deref());
         }
         let mut transaction = shop.outbox.pool().begin().await.unwrap();
         let event = client.emit("created", bytes.clone()).key_bytes(bytes.clone());

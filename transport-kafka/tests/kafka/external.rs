@@ -67,8 +67,7 @@ async fn foreign_records_are_handled_as_they_are() {
     let (first, body) = &all[0];
     assert_eq!((first.subject().as_str(), first.key(), first.source()), (&*topic, Some("k"), ""));
     assert_eq!((first.id().to_string(), body), (format!("{topic}:0:0"), &Bytes::from(long)));
-    let headers: Vec<_> =
-        first.headers().iter().map(|(name, v)| (name, v.map(|v| &v[..]))).collect();
+    let headers: Vec<_> = first.headers().iter().collect();
     let expected: [(_, Option<&[u8]>); 7] = [
         ("null", None),
         ("empty", Some(b"")),

@@ -171,11 +171,15 @@ impl<'a> Reader<'a> {
         self.take(length.into())
     }
 
-    fn long(&mut self) -> Result<Option<Bytes>, Flaw> {
+    fn long(&mut self) -> Result<Option<&'a [u8]>, Flaw> {
         match u32::from_be_bytes(self.array()?) {
             NULL => Ok(None),
-            length => Ok(Some(self.whole.slice_ref(self.take(length as usize)?))),
+            length => self.take(length as usize).map(Some),
         }
+    }
+
+    fn body(&mut self) -> Result<Option<Bytes>, Flaw> {
+        Ok(self.long()?.map(|body| self.whole.slice_ref(body)))
     }
 
     fn text(&mut self) -> Result<&'a str, Flaw> {
@@ -249,7 +253,7 @@ pub(super) fn decode_messages(
             message.deadline = received.map(|(now, age)| now + timeout.saturating_sub(age));
         }
         if !has(TOMBSTONE) {
-            message.payload = reader.long()?;
+            message.payload = reader.body()?;
         }
         Ok(message)
     };
@@ -259,7 +263,7 @@ pub(super) fn decode_messages(
 pub(crate) fn decode_replies(batch: &Bytes) -> Result<Vec<(MessageId, Reply)>, Flaw> {
     Reader::read_all(batch, |reader| {
         let (flags, id) = reader.flags_and_id()?;
-        let body = reader.long()?.unwrap_or_default();
+        let body = reader.body()?.unwrap_or_default();
         Ok((id, if flags & FAILED == 0 { Ok(body) } else { Err(Error::from_json(&body)) }))
     })
 }

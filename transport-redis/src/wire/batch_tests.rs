@@ -26,7 +26,7 @@ prop_compose! {
             Envelope::received(id.as_str().into(), subject, names.0.into(), timestamp, payload);
         (message.target, message.handler) = (names.1.map(Into::into), names.2.map(Into::into));
         message.key = key;
-        headers.into_iter().for_each(|(name, value)| message.headers.append(name, value));
+        headers.into_iter().for_each(|(name, value)| message.headers.append(name, value.as_deref()));
         message
     }
 }

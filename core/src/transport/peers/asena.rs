@@ -69,7 +69,7 @@ pub fn read<'a>(
     if let Some(json) = field("h").filter(|&json| json != "{}") {
         let object: BTreeMap<String, Loose> = serde_json::from_str(json).unwrap_or_default();
         for (name, value) in object {
-            message.headers.append(name, value.to_text().map(|text| text.into_owned().into()));
+            message.headers.append(name, value.to_text().as_deref().map(str::as_bytes));
         }
     }
     Ok(message)

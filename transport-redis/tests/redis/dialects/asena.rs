@@ -64,7 +64,7 @@ async fn our_events_have_their_fields_and_nothing_else_is_dropped() {
     let id = client.emit("cart.é", Bytes::from(ODD_PAYLOAD)).header("traceparent", TRACE).await;
     client.emit("cart.empty", Bytes::new()).await.unwrap();
     let mut twice = Headers::new();
-    (0..2).for_each(|_| twice.append("a", Some("1".into())));
+    (0..2).for_each(|_| twice.append("a", Some(b"1")));
     for (event, cause) in [
         (client.to("mailer").emit("a", ()), "an address"),
         (client.emit("a", ()).key("k"), "a key"),
