@@ -8,7 +8,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use postroad_core::{Error, ErrorKind, Result, Settings, SmolStr, transport::Vital};
+use postroad_core::{Error, ErrorKind, Result, Settings, SmolStr};
 use rdkafka::{
     ClientConfig, ClientContext, Offset, TopicPartitionList,
     config::{FromClientConfigAndContext, RDKafkaLogLevel},
@@ -65,6 +65,9 @@ pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
     role: Role<'_>,
     context: C,
 ) -> Result<T> {
+    // Unless told otherwise OpenSSL frees its state at exit, and so does each of librdkafka's threads
+    // as it ends. A client that closes just then would abort the process.
+    openssl_sys::init();
     let mut client = ClientConfig::new();
     let mut set = |name: &str, value: &dyn Display| {
         client.set(name, config.native.get(name).cloned().unwrap_or_else(|| value.to_string()));
@@ -76,7 +79,8 @@ pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
     set("socket.keepalive.enable", &true);
     set("socket.timeout.ms", &5000);
     set("socket.connection.setup.timeout.ms", &5000);
-    set("reconnect.backoff.ms", &20);
+    // With every broker down a client starts over at half this interval, and makes a thread each time.
+    set("reconnect.backoff.ms", &100);
     set("reconnect.backoff.max.ms", &250);
     set("retry.backoff.ms", &20);
     set("retry.backoff.max.ms", &250);
@@ -263,43 +267,6 @@ pub(crate) fn ends_reader(error: &KafkaError) -> bool {
         error.rdkafka_error_code(),
         Some(AutoOffsetReset | LogTruncation | UnknownPartition | UnknownTopic | Fatal)
     ) || matches!(error, KafkaError::MessageConsumptionFatal(_))
-}
-
-/// Derives a reader's health from its errors.
-pub(crate) struct Pulse {
-    vital: Vital,
-    ping: String,
-    is_down: bool,
-}
-
-impl Pulse {
-    pub fn new(vital: Vital, ping: String) -> Self {
-        Self { vital, ping, is_down: false }
-    }
-
-    pub fn down(&mut self, cause: impl Display) -> Duration {
-        self.is_down = true;
-        self.vital.down(cause)
-    }
-
-    /// After an error, blocks for a moment to see whether the reader reaches the broker again.
-    pub fn check(&mut self, reader: &Consumer) {
-        use RDKafkaErrorCode::*;
-        let trouble = reader.context().take_trouble();
-        if trouble.is_none() && !self.is_down {
-            return;
-        }
-        let answer = reader.fetch_metadata(Some(&self.ping), Duration::from_secs(1));
-        match (trouble, answer) {
-            (Some((TopicAuthorizationFailed | BadCompression | NotImplemented, why)), _)
-            | (Some((_, why)), Err(_)) => drop(self.down(why)),
-            (None, Err(why)) => drop(self.down(why)),
-            (_, Ok(_)) => {
-                self.is_down = false;
-                self.vital.up();
-            }
-        }
-    }
 }
 
 #[cfg(test)]

@@ -20,6 +20,7 @@ mod homes;
 mod listener;
 mod names;
 mod operations;
+mod pulse;
 mod registry;
 mod replies;
 mod responder;

@@ -17,8 +17,9 @@ use tokio::sync::watch;
 
 use crate::{
     broker::Broker,
-    client::{Pulse, ends_reader, partition_list, unavailable},
+    client::{ends_reader, partition_list, unavailable},
     names::{Place, stable_hash},
+    pulse::Pulse,
     threads,
     wire::ReplyAddress,
 };
@@ -117,7 +118,7 @@ impl Replies {
         while !broker.closed.is_cancelled() && broker.losses() == losses {
             match reader.poll(FETCH_WAIT) {
                 Some(Ok(message)) => {
-                    heard_at = Instant::now();
+                    (heard_at, was_behind_at) = (Instant::now(), None);
                     if let Some(position) =
                         positions.get_mut((message.partition() - read.start) as usize)
                     {
@@ -154,7 +155,7 @@ impl Replies {
                 }
                 _ => {}
             }
-            pulse.check(&reader);
+            pulse.check(&reader, std::iter::once(&topic));
         }
         Ok(())
     }

@@ -24,7 +24,8 @@ use super::{
 };
 use crate::{
     broker::Broker,
-    client::{Consumer, PartitionId, Pulse, Role, ends_reader, partition_list, poll_now},
+    client::{Consumer, PartitionId, Role, ends_reader, partition_list, poll_now},
+    pulse::Pulse,
     threads::{self, Bell, Detached},
 };
 
@@ -148,7 +149,8 @@ impl Reading {
             match self.round() {
                 Ok(true) => {}
                 Ok(false) => {
-                    self.pulse.check(&self.shared.reader);
+                    let topics = self.slots.iter().map(|slot| &slot.partition.id.0);
+                    self.pulse.check(&self.shared.reader, topics);
                     self.shared.bell.wait(IDLE);
                 }
                 Err(error) => {

@@ -134,7 +134,7 @@ proptest! {
     fn false_metadata_is_read_without_a_panic_or_a_large_allocation(
         offset in prop_oneof![0..100_i64, Just(i64::MAX - 5)],
         runs in "[A-Za-z0-9+/]{0,40}|A{1,12}[A-Za-z0-9+/]{0,40}",
-        numbers in any::<[i64; 3]>(),
+        numbers in any::<[i64; 4]>(),
     ) {
         let text = format!(
             r#"{{"postroad":1,"runs":"{runs}","caution":{numbers:?},"progress":[[{{}},{numbers:?}]]}}"#
@@ -188,13 +188,50 @@ fn a_record_that_was_compacted_away_while_unsettled_does_not_hold_the_commit() {
     assert_eq!(commit(&mut ledger).offset(), 8);
 }
 
+fn takeovers(ledger: &mut Ledger, offset: i64, stored: &mut Bookmark) -> u32 {
+    match offer(ledger, offset, stored) {
+        Admission::Deliver { takeovers, .. } => takeovers,
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn a_second_death_among_many_records_is_narrowed_down_before_any_runs_alone() {
+    const KILLER: i64 = 1500;
+    let mut stored = commit(&mut open(Bookmark::at(0), "first"));
+    let mut suspects_in_each_life = Vec::new();
+    for life in ["second", "third", "fourth"] {
+        let (mut ledger, mut suspects) = (open(stored.clone(), life), 0);
+        for offset in ledger.cursor()..=KILLER {
+            suspects += u32::from(takeovers(&mut ledger, offset, &mut stored) == 2);
+            if offset < KILLER {
+                ledger.done(offset);
+            }
+        }
+        suspects_in_each_life.push(suspects);
+    }
+    assert!(matches!(suspects_in_each_life[..], [0, 0, 1..=16]), "{suspects_in_each_life:?}");
+}
+
+#[test]
+fn a_holder_that_lives_has_not_died_of_the_record_that_it_ran_alone() {
+    let alone = |starts| Some(SoloRun { handler: "slow".into(), starts });
+    for (starts, left) in [(1, None), (2, alone(1))] {
+        let mut ledger = open(Bookmark::at(0), "cut off");
+        ledger.admit(0);
+        ledger.note(0, Progress { solo: alone(starts), ..Progress::default() });
+        let held = commit(&mut ledger);
+        let mut excused = held.clone();
+        excused.excuse_holder();
+        for mut next in [open(held, "cut off"), open(excused, "another")] {
+            let progress = Some(Box::new(Progress { solo: left.clone(), ..Progress::default() }));
+            assert_eq!(next.admit(0), Admission::Deliver { takeovers: 0, progress });
+        }
+    }
+}
+
 #[test]
 fn a_second_death_blames_only_what_could_have_started() {
-    let takeovers =
-        |ledger: &mut Ledger, offset, stored: &mut Bookmark| match offer(ledger, offset, stored) {
-            Admission::Deliver { takeovers, .. } => takeovers,
-            other => panic!("{other:?}"),
-        };
     let mut stored = commit(&mut open(Bookmark::at(0), "dies"));
     let mut second = open(stored.clone(), "dies too");
     assert_eq!(takeovers(&mut second, 0, &mut stored), 1);

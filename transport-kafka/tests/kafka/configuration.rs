@@ -162,6 +162,7 @@ async fn a_topic_that_may_not_be_created_is_named_and_works_once_it_exists() {
         "dead.worker",
         "routes.worker",
         "reply.worker",
+        "homes.calls",
         "call.job.ask",
         "call-to.worker.job.ask",
     ] {

@@ -102,8 +102,9 @@ impl Leftovers for On {
 
     async fn leftovers(&self, namespace: &str) -> Vec<String> {
         let raw = Raw(self.0);
-        let is_the_services = |topic: &String| topic.contains(".worker") || topic.contains(".job");
-        let topics = raw.topics(namespace).into_iter().filter(|topic| !is_the_services(topic));
+        let stays =
+            |topic: &String| [".worker", ".job", ".homes"].iter().any(|of| topic.contains(of));
+        let topics = raw.topics(namespace).into_iter().filter(|topic| !stays(topic));
         topics.chain(raw.groups(namespace).iter().flat_map(|group| raw.members(group))).collect()
     }
 }

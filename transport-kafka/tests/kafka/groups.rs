@@ -190,3 +190,41 @@ async fn a_paused_partition_holds_up_no_other_and_goes_on_in_order() {
     assert!(order.lock().iter().copied().eq(0..HOT));
     stop([worker]).await;
 }
+
+#[tokio::test]
+async fn a_service_reads_the_calls_of_all_its_first_segments_in_one_group() {
+    let namespace = fresh_name();
+    let subjects = ["a.ask", "b.ask", "c.ask"];
+    let add = |routes: Router, subject| routes.request(subject, async |body: Bytes| body);
+    let worker = app("worker", &namespace, transport(Kafka::shared()));
+    let worker =
+        worker.routes(subjects.into_iter().fold(Router::new(), add)).start().await.unwrap();
+    for subject in subjects {
+        assert_eq!(worker.client().send::<u8>(subject, &7).await.unwrap(), 7);
+    }
+    let mut groups = Raw(Kafka::shared()).groups(&namespace);
+    groups.sort();
+    assert_eq!(groups, ["calls", "service"].map(|kind| format!("{namespace}.{kind}.worker")));
+    stop([worker]).await;
+}
+
+#[tokio::test]
+async fn services_that_start_together_and_share_a_subject_run_each_call_once() {
+    let (namespace, gate) = (fresh_name(), Gate::default());
+    gate.open.cancel();
+    let start = |service| {
+        let gate = gate.clone();
+        let routes = Router::new().request("job.ask", move || gate.clone().pass());
+        app(service, &namespace, transport(Kafka::shared())).routes(routes).start()
+    };
+    let apps = try_join_all(["first", "second"].map(start)).await.unwrap();
+    let members = |service| Raw(Kafka::shared()).members(&format!("{namespace}.calls.{service}"));
+    let have_met = || members("first").len() + members("second").len() == 3;
+    eventually("one has joined the other's group", have_met).await;
+    for client in [apps[0].client(), apps[0].client().to("first"), apps[0].client().to("second")] {
+        let calls = (0..10).map(|_| client.send_as::<Bytes>("job.ask", ()).into_future());
+        try_join_all(calls).await.unwrap();
+    }
+    stop(apps).await;
+    assert_eq!(gate.started(), 30);
+}

@@ -2,7 +2,8 @@
 
 use std::{env, process::Command, time::Duration};
 
-use postroad::{AppBuilder, Bytes, Counter, HandlerError, Json, Router};
+use futures::future::try_join_all;
+use postroad::{App, AppBuilder, Bytes, Counter, HandlerError, Json, Router};
 use postroad_testbed::{Kafka, LIMIT, Process, eventually};
 
 use crate::support::{Raw, Seen, app, count, fresh_name, transport};
@@ -68,7 +69,7 @@ async fn a_kill_repeats_the_unfinished_first_record_and_not_the_nine_after_it() 
 
 #[tokio::test]
 async fn memory_levels_off_before_a_backlog_of_one_hot_key() {
-    const BACKLOG_MEGABYTES: usize = 400;
+    const BACKLOG_MEGABYTES: usize = 1000;
     const BOUND: u64 = 160 << 20;
     play_replica(Router::new().event("job.added", async |context: postroad::Context| {
         tokio::time::sleep(Duration::from_millis(5)).await;
@@ -91,4 +92,18 @@ async fn memory_levels_off_before_a_backlog_of_one_hot_key() {
     client.outlet().unwrap().transport().operations().unwrap().remove_namespace().await.unwrap();
     sender.shutdown().await.unwrap();
     assert!(peak < BOUND, "the replica took {} MB", peak >> 20);
+}
+
+#[tokio::test]
+async fn a_process_that_exits_while_its_clients_close_does_not_abort() {
+    if let Ok(namespace) = env::var(NAMESPACE_VARIABLE) {
+        let senders = try_join_all((0..12).map(|_| worker(&namespace).start())).await.unwrap();
+        try_join_all(senders.into_iter().map(App::shutdown)).await.unwrap();
+        std::process::exit(0);
+    }
+    for _ in 0..20 {
+        let test = "a_process_that_exits_while_its_clients_close_does_not_abort";
+        let process = start_replica(test, &fresh_name());
+        assert!(process.wait().success(), "{}", process.output());
+    }
 }

@@ -30,7 +30,7 @@ use spread::Spread;
 /// How long a subject that was served before may take to get its topic back.
 const RESPONDER_RETURNS: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(50);
-/// With this many writes to a topic under way, waiting for a batch is the faster way.
+/// With this many writes under way, waiting for a batch is the faster way.
 const CROWD: u64 = 32;
 /// A crowd that was confirmed all at once is taken to come back within this time.
 const CROWD_RETURNS: Duration = Duration::from_millis(20);
@@ -42,17 +42,32 @@ pub(super) struct Writer {
     losses_seen: AtomicU64,
     topics: RwLock<HashMap<Place, Arc<Topic>>>,
     last_failure: Mutex<Option<(Instant, Error)>>,
+    /// Counts the writes to every topic of events.
+    events: Arc<Flow>,
 }
 
 struct Topic {
     name: SmolStr,
     place: Place,
     gate: Mutex<Gate>,
-    /// Writes that have begun, and that have ended either way.
+    flow: Flow,
+    /// For a topic of events, the flow of all such. Writes to many topics are a crowd too.
+    crowd: Option<Arc<Flow>>,
+    /// The writes begun by the last review: if fewer have ended by the next, some are stuck.
+    reviewed: AtomicU64,
+}
+
+/// Writes that have begun, and that have ended either way.
+#[derive(Default)]
+struct Flow {
     begun: AtomicU64,
     ended: AtomicU64,
-    /// `begun` at the last review: if fewer have ended by the next, writes are stuck.
-    reviewed: AtomicU64,
+}
+
+impl Flow {
+    fn under_way(&self) -> u64 {
+        self.begun.load(Relaxed).saturating_sub(self.ended.load(Relaxed))
+    }
 }
 
 #[derive(Default)]
@@ -85,13 +100,17 @@ impl Write {
 
 impl Drop for Write {
     fn drop(&mut self) {
-        self.topic.ended.fetch_add(1, Relaxed);
+        self.topic.flows().for_each(|flow| _ = flow.ended.fetch_add(1, Relaxed));
     }
 }
 
 impl Topic {
+    fn flows(&self) -> impl Iterator<Item = &Flow> {
+        std::iter::once(&self.flow).chain(self.crowd.as_deref())
+    }
+
     fn under_way(&self) -> u64 {
-        self.begun.load(Relaxed).saturating_sub(self.ended.load(Relaxed))
+        self.flow.under_way()
     }
 
     /// Lone records take the partitions in turn. Under load they come in runs, which make batches.
@@ -111,7 +130,7 @@ impl Gate {
         if record.key.is_some() {
             return !matches!(topic.place, Place::Requests(..) | Place::Routes(_));
         }
-        if topic.under_way() >= CROWD {
+        if topic.crowd.as_deref().unwrap_or(&topic.flow).under_way() >= CROWD {
             self.crowded_until = Some(now + CROWD_RETURNS);
         }
         self.crowded_until.is_some_and(|until| now < until)
@@ -126,7 +145,7 @@ impl Broker {
         record: Record,
     ) -> impl Future<Output = Result<i64>> + use<> {
         let topic = self.topic(place);
-        topic.begun.fetch_add(1, Relaxed);
+        topic.flows().for_each(|flow| _ = flow.begun.fetch_add(1, Relaxed));
         let (outcome, confirmed) = oneshot::channel();
         let began = Instant::now();
         self.submit(
@@ -152,8 +171,9 @@ impl Broker {
             return Arc::clone(topic);
         }
         let name = self.wire.names.topic(&place);
-        let (gate, begun, ended, reviewed) = Default::default();
-        let topic = Topic { name, place: place.clone(), gate, begun, ended, reviewed };
+        let (gate, flow, reviewed) = Default::default();
+        let crowd = matches!(place, Place::Events(_)).then(|| Arc::clone(&self.writer.events));
+        let topic = Topic { name, place: place.clone(), gate, flow, crowd, reviewed };
         Arc::clone(self.writer.topics.write().entry(place).or_insert(Arc::new(topic)))
     }
 
@@ -178,7 +198,8 @@ impl Broker {
             let partition = match (record.partition, &record.key) {
                 (None, None) => {
                     let size = record.payload.as_ref().map_or(0, |payload| payload.len());
-                    let turn = gate.spread.turn(write.began, size, topic.longest_run(batches));
+                    let run = topic.longest_run(batches);
+                    let turn = gate.spread.turn(write.began, size, run, topic.under_way() > 1);
                     Some((turn % partitions.unsigned_abs()) as i32)
                 }
                 (chosen, _) => chosen,

@@ -13,7 +13,7 @@ use rdkafka::{
     producer::{DeliveryResult, Producer as _, ProducerContext, ThreadedProducer},
 };
 
-use super::{Broker, Topic, Write, never_stored};
+use super::{Broker, Flow, Topic, Write, never_stored};
 use crate::{
     broker::topics::partitions,
     client::{self, Role},
@@ -22,8 +22,8 @@ use crate::{
     wire::Record,
 };
 
-/// librdkafka sleeps in whole milliseconds, so anything up to one costs the same.
-const LINGER: Duration = Duration::from_micros(900);
+/// librdkafka sleeps in whole milliseconds, but a record that comes after this time wakes it.
+const LINGER: Duration = Duration::from_micros(500);
 
 type Client = Detached<ThreadedProducer<Reports>>;
 
@@ -77,7 +77,8 @@ impl Broker {
     pub fn review_writes(self: &Arc<Self>, after_outage: bool) {
         let topics = self.known_topics();
         let is_stuck = |topic: &&Arc<Topic>| {
-            topic.ended.load(Relaxed) < topic.reviewed.swap(topic.begun.load(Relaxed), Relaxed)
+            let Flow { begun, ended } = &topic.flow;
+            ended.load(Relaxed) < topic.reviewed.swap(begun.load(Relaxed), Relaxed)
                 && topic.gate.lock().partitions.is_some()
         };
         let stuck: Vec<_> = topics.iter().filter(is_stuck).collect();

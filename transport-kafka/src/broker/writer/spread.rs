@@ -29,9 +29,10 @@ impl Default for Spread {
 
 impl Spread {
     /// A number that goes up by one whenever the next partition is due. The run of this record
-    /// ends if it has reached `longest_run`.
-    pub fn turn(&mut self, now: Instant, size: usize, longest_run: u64) -> u32 {
-        if now.saturating_duration_since(std::mem::replace(&mut self.last, now)) > PAUSE {
+    /// ends if it has reached `longest_run`. A burst goes on while earlier records are under way.
+    pub fn turn(&mut self, now: Instant, size: usize, longest_run: u64, has_company: bool) -> u32 {
+        let silence = now.saturating_duration_since(std::mem::replace(&mut self.last, now));
+        if silence > PAUSE && !has_company {
             self.burst = 0;
         }
         let longest_run = longest_run.min(self.burst / BURST_SHARE).min(RUN_RECORDS);
@@ -50,7 +51,7 @@ mod tests {
     use super::*;
 
     fn runs(spread: &mut Spread, now: Instant, records: usize, size: usize) -> Vec<usize> {
-        let turns: Vec<_> = (0..records).map(|_| spread.turn(now, size, u64::MAX)).collect();
+        let turns: Vec<_> = (0..records).map(|_| spread.turn(now, size, u64::MAX, false)).collect();
         turns.chunk_by(|a, b| a == b).map(<[_]>::len).collect()
     }
 
