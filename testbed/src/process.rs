@@ -8,7 +8,7 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use parking_lot::{Condvar, Mutex};
 
-use crate::wait::LIMIT;
+use crate::wait::{LIMIT, wait_until};
 use crate::watcher::Watcher;
 
 /// A child process whose output is collected. It is killed when dropped, and when the test process ends.
@@ -93,9 +93,13 @@ impl Process {
         self.signal(Signal::SIGTERM);
     }
 
-    /// Sends SIGSTOP.
+    /// Sends SIGSTOP, and on Linux waits until it has taken effect.
     pub fn freeze(&self) {
         self.signal(Signal::SIGSTOP);
+        // The signal goes to one thread, and the others work on until that one gets a core.
+        wait_until("a process to stand still", || {
+            self.status().is_some() || self.fact("State:").is_none_or(|state| state == "T")
+        });
     }
 
     /// Sends SIGCONT.
@@ -138,7 +142,7 @@ impl Process {
     }
 
     /// [`wait_for_line`](Self::wait_for_line) with another limit.
-    pub fn wait_for_line_within(&self, text: &str, limit: Duration) -> String {
+    pub(crate) fn wait_for_line_within(&self, text: &str, limit: Duration) -> String {
         self.output.wait_for(Instant::now() + limit, |line| line.contains(text)).unwrap_or_else(
             || {
                 panic!(
@@ -176,13 +180,16 @@ impl Process {
     }
 
     fn memory(&self, field: &str) -> u64 {
-        let status =
-            std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap_or_default();
-        let kibibytes: Option<u64> = status
-            .lines()
-            .find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse().ok());
+        let kibibytes = self.fact(field).and_then(|text| text.parse::<u64>().ok());
         kibibytes.unwrap_or_else(|| panic!("{} is not running:\n{}", self.name, self.output()))
             * 1024
+    }
+
+    /// The first word of a field of Linux's status page for the process.
+    fn fact(&self, field: &str) -> Option<String> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).ok()?;
+        let value = status.lines().find_map(|line| line.strip_prefix(field))?;
+        value.split_whitespace().next().map(Into::into)
     }
 }
 

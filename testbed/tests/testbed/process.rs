@@ -20,6 +20,20 @@ fn waiting_on_a_dead_process_shows_its_output() {
 }
 
 #[cfg(target_os = "linux")]
+#[test]
+fn a_freeze_returns_once_the_process_stands_still_or_has_ended() {
+    let process = shell("exec sleep 600");
+    for _ in 0..20 {
+        process.freeze();
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", process.pid())).unwrap();
+        assert!(stat.contains(") T "), "{stat}");
+        process.thaw();
+    }
+    process.kill();
+    process.freeze();
+}
+
+#[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_killed_test_process_leaves_no_child() {
     const IS_VICTIM: &str = "POSTROAD_TESTBED_VICTIM";
