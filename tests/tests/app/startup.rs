@@ -68,6 +68,8 @@ async fn each_resolved_route_is_logged() {
     let subscriber =
         tracing_subscriber::fmt().with_ansi(false).with_env_filter("postroad::app=info");
     subscriber.with_writer(std::sync::Mutex::new(log.reopen().unwrap())).init();
+    // A line that another test reached during `init` was judged with no subscriber.
+    tracing::callsite::rebuild_interest_cache();
     let routes = Router::new().request("create", nothing).event("*", fail.named("audit"));
 
     let logged = app(&MemoryBroker::new(), "logged").routes(Router::new().nest("order", routes));
