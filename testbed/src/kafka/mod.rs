@@ -1,7 +1,6 @@
 mod builder;
 mod jvm;
 
-use std::ffi::OsStr;
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -87,27 +86,9 @@ impl Kafka {
 
     /// Runs Kafka's console producer on `input`, one record a line.
     pub fn console_produce(&self, topic: &str, args: &[&str], input: &str) {
-        self.tool("ConsoleProducer", [&["--topic", topic], args].concat(), input);
-    }
-
-    /// Returns what Kafka's console consumer prints for the first `count` records of `topic`.
-    pub fn console_consume(&self, topic: &str, count: usize, args: &[&str]) -> String {
-        let selection =
-            ["--topic", topic, "--from-beginning", "--max-messages", &count.to_string()];
-        self.tool("consumer.ConsoleConsumer", [&selection, args].concat(), "")
-    }
-
-    /// Runs a class of `org.apache.kafka.tools`, such as `TopicCommand`, on this broker and returns its output.
-    pub fn tool(
-        &self,
-        class: &str,
-        args: impl IntoIterator<Item: AsRef<OsStr>>,
-        input: &str,
-    ) -> String {
-        let mut command =
-            jvm::command(jvm::QUICK_START, &format!("org.apache.kafka.tools.{class}"));
-        command.args(["--bootstrap-server", &self.direct_address]).args(args);
-        program::run_with_input(&mut command, input.as_bytes())
+        let mut command = jvm::command(jvm::QUICK_START, "org.apache.kafka.tools.ConsoleProducer");
+        command.args(["--bootstrap-server", &self.direct_address, "--topic", topic]).args(args);
+        program::run_with_input(&mut command, input.as_bytes());
     }
 
     fault_controls!();
