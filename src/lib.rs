@@ -54,14 +54,16 @@ mod health;
 #[cfg(feature = "http")]
 mod http;
 pub mod metrics;
+mod monitor;
 mod signal;
 pub mod testing;
 
 pub use admin::{Admin, DeadLetterFilter, DeadLetterTally};
 pub use app::{App, AppBuilder};
 pub use from_url::transport;
-pub use health::{Health, Lifecycle, Monitor};
+pub use health::{Health, Lifecycle};
 pub use metrics::Metrics;
+pub use monitor::Monitor;
 pub use signal::stop_signal;
 
 pub use postroad_core::{

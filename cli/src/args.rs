@@ -4,7 +4,9 @@ use std::{env, ffi::OsString};
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::{bench, broker::Broker, dlq, emit, inspect, outbox, replica, send, text::terminal};
+use crate::{
+    bench, broker::Broker, dlq, emit, outbox, replica, send, service, status, tail, text::terminal,
+};
 
 /// Emit, call, listen and look into a Postroad system on Redis or Kafka
 #[derive(Parser)]
@@ -30,12 +32,12 @@ pub enum Command {
     Send(send::Send),
     Listen(replica::Listen),
     Serve(replica::Serve),
-    Tail(inspect::Tail),
-    Status(inspect::Status),
+    Tail(tail::Tail),
+    Status(status::Status),
     #[command(subcommand)]
     Dlq(dlq::Dlq),
     #[command(subcommand)]
-    Service(inspect::Service),
+    Service(service::Service),
     Outbox(outbox::Outbox),
     Bench(bench::Bench),
     /// Print a shell's completion script

@@ -6,11 +6,13 @@ mod broker;
 mod dlq;
 mod emit;
 mod failure;
-mod inspect;
 mod message;
 mod outbox;
 mod replica;
 mod send;
+mod service;
+mod status;
+mod tail;
 mod text;
 
 use std::process::ExitCode;

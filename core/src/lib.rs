@@ -6,6 +6,7 @@
 mod client;
 mod codec;
 mod component;
+mod context;
 mod contract;
 mod counters;
 mod durations;
@@ -32,13 +33,14 @@ pub use client::{
 };
 pub use codec::{FromPayload, IntoPayload, IntoReply, Json};
 pub use component::{Component, Measurement, MeasurementKind};
+pub use context::Context;
 pub use contract::{Event, Request, Schema};
 pub use counters::{Counter, Counters};
 pub use durations::{HandlerRuns, Histogram};
 pub use engine::Inbound;
 pub use envelope::Envelope;
 pub use error::{Error, ErrorKind, Result};
-pub use extract::{Context, Extension, FromMessage, FromRef, State};
+pub use extract::{Extension, FromMessage, FromRef, State};
 pub use handler_error::HandlerError;
 pub use headers::Headers;
 pub use message_id::MessageId;

@@ -14,7 +14,7 @@ use super::{
     lifecycle::{Hook, Parts},
     observing::Observing,
 };
-use crate::{Monitor, health::Watched};
+use crate::{Monitor, monitor::Watched};
 
 /// Describes an [`App`]. The order of calls matters only among layers and among hooks.
 #[must_use = "an app does nothing until `start` is awaited"]

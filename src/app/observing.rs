@@ -11,7 +11,7 @@ use postroad_interceptors::Tracing;
 use postroad_interceptors::{BreakerSettings, CircuitBreaker, Layers, MessageLayer, MessageSpans};
 
 use super::AppBuilder;
-use crate::health::Watched;
+use crate::monitor::Watched;
 
 pub(super) struct Observing {
     metrics: bool,

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 pub use backlog::BacklogMetrics;
 
-use crate::{Monitor, health::Watched};
+use crate::{Monitor, monitor::Watched};
 
 /// An app's counts since its start, over all its transports. It serialises with camel-case names.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, fmt::Write};
 use postroad_core::{Counter, Histogram, MeasurementKind, engine::RouteKind};
 use postroad_interceptors::BreakerState;
 
-use crate::{Monitor, health::Watched};
+use crate::{Monitor, monitor::Watched};
 
 #[rustfmt::skip]
 const COUNTERS: [(Counter, &str, &str); 19] = [

@@ -1,50 +1,16 @@
-//! `postroad tail`, `status` and `service`.
+//! `postroad status`.
 
 use std::fmt::Display;
 
-use clap::{Args, Subcommand};
-use futures::StreamExt;
-use postroad::{
-    Pattern,
-    transport::{Backlog, ServiceStatus},
-};
+use clap::Args;
+use postroad::transport::{Backlog, ServiceStatus};
 use serde_json::{Value, json};
 
 use crate::{
     broker::Broker,
     failure::Outcome,
-    replica::announce_ready,
     text::{Output, Table, age, counted, json::Line, terminal},
 };
-
-/// Watch events without taking them from anyone
-#[derive(Args)]
-#[command(after_help = "Examples:\n  postroad tail 'order.*'\n  postroad tail '*' | jq .subject")]
-pub struct Tail {
-    /// A subject, in which a * segment stands for one or more segments
-    pattern: String,
-    /// Stop after this many events
-    #[arg(long, value_name = "N")]
-    count: Option<usize>,
-}
-
-impl Tail {
-    pub async fn run(self, broker: &Broker) -> Outcome {
-        let pattern = Pattern::new(&self.pattern)?;
-        broker
-            .with_admin(async |admin| {
-                let events = admin.tail(&pattern).await?.take(self.count.unwrap_or(usize::MAX));
-                let signal = announce_ready()?;
-                let printing =
-                    Output::print_each(events, |event| Line::of_event(&event, None).end());
-                tokio::select! {
-                    printed = printing => printed.map(drop),
-                    () = signal => Ok(()),
-                }
-            })
-            .await
-    }
-}
 
 /// Show services, live replicas, routes, backlog, work in hand and dead letters
 #[derive(Args)]
@@ -148,44 +114,4 @@ fn as_table(services: &[ServiceStatus]) -> String {
         }
     }
     table.render()
-}
-
-/// Forget what has been retired
-#[derive(Subcommand)]
-pub enum Service {
-    /// Forget a retired service or pattern, so that its backlog can be trimmed
-    #[command(after_help = "Examples:
-  postroad service remove old-mailer
-  postroad service remove orders --pattern 'cart.*' --yes")]
-    Remove {
-        /// The service
-        name: String,
-        /// Forget only this pattern
-        #[arg(long)]
-        pattern: Option<String>,
-        /// Do not ask first
-        #[arg(long, short)]
-        yes: bool,
-    },
-}
-
-impl Service {
-    pub async fn run(self, broker: &Broker) -> Outcome {
-        let Self::Remove { name, pattern, yes } = self;
-        let pattern = pattern.as_deref().map(Pattern::new).transpose()?;
-        let what = match &pattern {
-            Some(pattern) => format!("pattern {pattern} of service {name}"),
-            None => format!("service {name}"),
-        };
-        if !yes {
-            terminal::confirm(format_args!("forget {what} and give up its unhandled events"))?;
-        }
-        broker
-            .with_admin(async |admin| match &pattern {
-                Some(pattern) => Ok(admin.remove_pattern(&name, pattern).await?),
-                None => Ok(admin.remove_service(&name).await?),
-            })
-            .await?;
-        Output::print(format!("removed {what}\n").as_bytes()).await
-    }
 }

@@ -1,0 +1,135 @@
+//! What is known of a running app, for its health and metrics.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use postroad_core::{Component, Measurement, Outlet, transport::TransportHealth};
+use postroad_interceptors::{BreakerState, BreakerStatus, CircuitBreaker};
+use tokio::{sync::watch, time::Instant};
+
+use crate::{Health, Lifecycle, metrics::BacklogMetrics};
+
+const BACKLOG_POLL: Duration = Duration::from_secs(5);
+
+/// Watches an app from elsewhere, also while it stops. It is cheap to clone, and answers from memory.
+#[derive(Clone)]
+pub struct Monitor(Arc<Shared>);
+
+struct Shared {
+    service: String,
+    started: Instant,
+    lifecycle: Mutex<Lifecycle>,
+    transports: Vec<Watched>,
+    components: Vec<Arc<dyn Component>>,
+    is_backlog_wanted: watch::Sender<bool>,
+}
+
+/// One transport, and what is known of it beside its counters.
+pub(crate) struct Watched {
+    pub outlet: Outlet,
+    breaker: Option<CircuitBreaker>,
+    backlog: Mutex<Option<BacklogMetrics>>,
+}
+
+impl Watched {
+    pub fn new(outlet: Outlet, breaker: Option<CircuitBreaker>) -> Self {
+        Self { outlet, breaker, backlog: Mutex::new(None) }
+    }
+
+    pub fn breaker(&self) -> BreakerStatus {
+        self.breaker.as_ref().map(CircuitBreaker::status).unwrap_or_default()
+    }
+
+    pub fn backlog(&self) -> Option<BacklogMetrics> {
+        *self.backlog.lock()
+    }
+
+    pub fn health(&self) -> TransportHealth {
+        let mut health = self.outlet.transport().health();
+        if self.breaker().state != BreakerState::Closed {
+            health.problem.get_or_insert_with(|| "the circuit breaker is open".into());
+        }
+        health
+    }
+}
+
+impl Monitor {
+    pub(crate) fn new(
+        service: &str,
+        transports: Vec<Watched>,
+        components: Vec<Arc<dyn Component>>,
+    ) -> Self {
+        Self(Arc::new(Shared {
+            service: service.into(),
+            started: Instant::now(),
+            lifecycle: Mutex::new(Lifecycle::Starting),
+            transports,
+            components,
+            is_backlog_wanted: watch::Sender::new(false),
+        }))
+    }
+
+    /// The app's health now.
+    pub fn health(&self) -> Health {
+        let transports = self.transports().iter();
+        let transports = transports.map(|watched| (watched.outlet.name().into(), watched.health()));
+        let lifecycle = *self.0.lifecycle.lock();
+        Health { lifecycle, transports: transports.collect() }
+    }
+
+    /// The name of the app's service.
+    pub fn service(&self) -> &str {
+        &self.0.service
+    }
+
+    /// How long ago the app began to start.
+    pub fn uptime(&self) -> Duration {
+        self.0.started.elapsed()
+    }
+
+    pub(crate) fn enter(&self, lifecycle: Lifecycle) {
+        *self.0.lifecycle.lock() = lifecycle;
+    }
+
+    pub(crate) fn transports(&self) -> &[Watched] {
+        &self.0.transports
+    }
+
+    pub(crate) fn measurements(&self) -> Vec<Measurement> {
+        self.0.components.iter().flat_map(|component| component.measurements()).collect()
+    }
+
+    pub(crate) fn retire_breakers(&self) {
+        let breakers = self.transports().iter().filter_map(|watched| watched.breaker.as_ref());
+        breakers.for_each(CircuitBreaker::retire);
+    }
+
+    /// Lets [`poll_backlog`](Self::poll_backlog) begin. An app that nobody watches asks nothing.
+    pub(crate) fn want_backlog(&self) {
+        self.0.is_backlog_wanted.send_replace(true);
+    }
+
+    /// Keeps one transport's backlog figures fresh, so that no scrape has to wait for the broker.
+    pub(crate) async fn poll_backlog(self, transport: String) {
+        let watched = self.transports().iter().find(|watched| watched.outlet.name() == transport);
+        let Some(Watched { outlet, backlog, .. }) = watched else { return };
+        let Some(operations) = outlet.transport().operations() else { return };
+        let _ = self.0.is_backlog_wanted.subscribe().wait_for(|&wanted| wanted).await;
+        let mut was_failing = false;
+        loop {
+            let status = operations.status(Some(self.service())).await;
+            if let (Err(error), false) = (&status, was_failing) {
+                tracing::warn!(transport, "could not read the backlog for metrics: {error}");
+            }
+            was_failing = status.is_err();
+            *backlog.lock() = status.ok().map(|status| status.iter().map(Into::into).sum());
+            tokio::time::sleep(BACKLOG_POLL).await;
+        }
+    }
+}
+
+impl fmt::Debug for Monitor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Monitor").field(&self.health()).finish()
+    }
+}
