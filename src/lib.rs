@@ -67,19 +67,21 @@ pub use monitor::Monitor;
 pub use signal::stop_signal;
 
 pub use postroad_core::{
-    Attempts, Backoff, BoxError, Bytes, Call, Client, Component, Context, Counter, Counters, Emit,
-    Envelope, Error, ErrorKind, Event, Extension, FromMessage, FromPayload, FromRef, HandlerError,
-    Headers, Inbound, IntoPayload, IntoReply, Json, Measurement, MeasurementKind, MessageId,
-    Outbound, OutboundKind, PartialEmit, Pattern, Request, Result, Schema, Settings, Staged,
-    StartFrom, State, Subject, async_trait, subject, transport,
+    Attempts, Backoff, BoxError, Bytes, Call, Calling, Client, Component, Context, Counter,
+    Counters, Emit, Emitting, Envelope, Error, ErrorKind, Event, Extension, FromMessage,
+    FromPayload, FromRef, HandlerError, Headers, Inbound, IntoPayload, IntoReply, Json,
+    Measurement, MeasurementKind, Message, MessageId, Outbound, OutboundKind, Outlet, PartialEmit,
+    Pattern, Request, Result, Schema, Settings, Staged, StartFrom, State, Subject, async_trait,
+    engine::{Route, RouteKind},
+    subject, transport,
 };
 #[cfg(feature = "asyncapi")]
 pub use postroad_interceptors::AsyncApi;
 #[cfg(feature = "otel")]
 pub use postroad_interceptors::Tracing;
 pub use postroad_interceptors::{
-    BreakerSettings, BreakerState, BreakerStatus, Endpoint, Handler, MessageLayer, Next, Router,
-    Routes, absolute, batch, from_fn,
+    BreakerSettings, BreakerState, BreakerStatus, Endpoint, FromFn, Handler, MessageLayer, Next,
+    RouteName, Router, Routes, absolute, batch, from_fn,
 };
 
 #[cfg(feature = "kafka")]

@@ -122,7 +122,7 @@ impl Selection {
     fn filter(&self) -> Outcome<DeadLetterFilter> {
         let mut filter = DeadLetterFilter::all();
         if !self.ids.is_empty() {
-            filter = filter.ids(self.ids.iter().map(String::as_str));
+            filter = filter.ids(self.ids.clone());
         }
         if let Some(pattern) = &self.subject {
             filter = filter.subject(Pattern::new(pattern)?);

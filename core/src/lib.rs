@@ -29,7 +29,8 @@ pub use smol_str::SmolStr;
 pub use tower::BoxError;
 
 pub use client::{
-    Call, Client, DEFAULT_TRANSPORT, Emit, Outbound, OutboundKind, Outlet, PartialEmit, Staged,
+    Call, Calling, Client, DEFAULT_TRANSPORT, Emit, Emitting, Outbound, OutboundKind, Outlet,
+    PartialEmit, Staged,
 };
 pub use codec::{FromPayload, IntoPayload, IntoReply, Json};
 pub use component::{Component, Measurement, MeasurementKind};

@@ -64,6 +64,12 @@ impl From<&str> for MessageId {
     }
 }
 
+impl From<String> for MessageId {
+    fn from(text: String) -> Self {
+        text.as_str().into()
+    }
+}
+
 impl fmt::Display for MessageId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {

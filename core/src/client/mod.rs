@@ -11,7 +11,7 @@ use futures::{Stream, StreamExt, stream};
 use serde::de::DeserializeOwned;
 use smol_str::SmolStr;
 
-pub use message::{Call, Emit, Staged};
+pub use message::{Call, Calling, Emit, Emitting, Staged};
 pub use ordered::PartialEmit;
 pub use outlet::{Outbound, OutboundKind, Outlet};
 

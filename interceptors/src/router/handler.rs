@@ -104,7 +104,7 @@ impl<S, G> Endpoint<S, G> {
 
 impl<S> Endpoint<S> {
     /// An endpoint named after the function `F`, whose service `bind` makes from the state.
-    pub fn new<F>(bind: impl Fn(&S) -> Stack<Inbound> + Send + Sync + 'static) -> Self {
+    pub(super) fn new<F>(bind: impl Fn(&S) -> Stack<Inbound> + Send + Sync + 'static) -> Self {
         let path = type_name::<F>();
         let name = path.split('<').next().and_then(|path| path.rsplit("::").next());
         let name = name.filter(|name| !name.is_empty() && !path.ends_with('}')).map(SmolStr::new);

@@ -1,8 +1,8 @@
 //! Tower's layers and `from_fn`, in both directions.
 
 use postroad::{
-    Bytes, Context, ErrorKind, Handler, HandlerError, Inbound, Json, Next, Outbound, Router,
-    from_fn, testing::TestBroker,
+    Bytes, Context, ErrorKind, FromFn, Handler, HandlerError, Inbound, Json, Next, Outbound,
+    RouteKind, Router, from_fn, testing::TestBroker,
 };
 use tokio::time::Instant;
 use tower::{
@@ -62,6 +62,25 @@ async fn a_layer_adds_a_header_and_another_refuses_without_it() {
 
     assert!(gateway.client().send::<bool>("ask", ()).await.unwrap());
     assert_eq!(test.client().send::<bool>("ask", ()).await.unwrap_err().code(), "FORBIDDEN");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_function_returns_a_layer_that_tells_calls_from_events() {
+    fn closed_to_calls() -> FromFn<Inbound> {
+        from_fn(|message: Inbound, next: Next<Inbound>| async move {
+            match message.route().kind {
+                RouteKind::Event => next.run(message).await,
+                RouteKind::Request => Err(HandlerError::new("CLOSED", "come back later")),
+            }
+        })
+    }
+    let notes = Notes::default();
+    let routes = Router::new().event("a", notes.handler("event")).request("a", nothing);
+    let test = shop(routes.layer(closed_to_calls())).await;
+
+    assert_eq!(test.client().send::<()>("a", ()).await.unwrap_err().code(), "CLOSED");
+    emit_and_settle(&test, &["a"]).await;
+    assert_eq!(notes.take(), ["event a"]);
 }
 
 #[tokio::test(start_paused = true)]
