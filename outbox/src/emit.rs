@@ -15,9 +15,6 @@ use tokio::sync::watch;
 
 use crate::{headers, sql};
 
-/// The longest message id that the outbox stores, in bytes.
-pub(crate) const MAX_ID_LEN: usize = 1024;
-
 /// Lets an emit join a transaction.
 pub trait EmitWithin {
     /// Writes the event to the outbox, and not to the broker: it is sent if the transaction commits.
@@ -133,10 +130,11 @@ pub(crate) fn staged_count(service: &SmolStr) -> watch::Sender<u64> {
 }
 
 pub(crate) fn check_id(id: &str) -> Result<()> {
-    if (1..=MAX_ID_LEN).contains(&id.len()) && !id.contains(char::is_control) {
+    let longest = MessageId::MAX_LEN;
+    if (1..=longest).contains(&id.len()) && !id.contains(char::is_control) {
         return Ok(());
     }
-    let rule = format_args!("a message id has 1 to {MAX_ID_LEN} bytes and no control character");
+    let rule = format_args!("a message id has 1 to {longest} bytes and no control character");
     Err(Error::new(ErrorKind::InvalidPayload, rule))
 }
 
