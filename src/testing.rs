@@ -8,8 +8,8 @@ use postroad_memory::{MemoryBroker, MemoryTransport};
 use serde::de::DeserializeOwned;
 
 use crate::{
-    App, AppBuilder, Bytes, Client, Envelope, FromPayload, HandlerError, Health, IntoPayload, Json,
-    Pattern, Result, Router,
+    App, AppBuilder, Bytes, Client, Envelope, Event, FromPayload, HandlerError, Health,
+    IntoPayload, Json, Pattern, Request, Result, Router,
 };
 
 /// Far longer than the default attempts take, and soon reached on a paused clock.
@@ -69,6 +69,11 @@ impl TestBroker {
         self.replace_stub(service, subject, Router::new().request(subject, answer)).await;
     }
 
+    /// Like [`stub`](Self::stub), with the subject and reply that the contract `R` declares.
+    pub async fn stub_request<R: Request>(&self, service: &str, reply: R::Reply) {
+        self.stub(service, &R::SUBJECT, Json(reply)).await;
+    }
+
     /// Makes `service` answer every call to `subject` with an error of its own.
     pub async fn stub_error(&self, service: &str, subject: &str, code: &str, message: &str) {
         let (code, message) = (code.to_owned(), message.to_owned());
@@ -107,6 +112,18 @@ impl TestBroker {
     #[track_caller]
     pub fn called<T: DeserializeOwned>(&self, pattern: &str) -> Vec<T> {
         decode_matching(&self.broker.calls(), pattern)
+    }
+
+    /// The confirmed events of the contract `E`, in order.
+    #[track_caller]
+    pub fn published<E: Event>(&self) -> Vec<E> {
+        self.emitted(&E::SUBJECT)
+    }
+
+    /// The calls of the contract `R`, in order.
+    #[track_caller]
+    pub fn requested<R: Request>(&self) -> Vec<R> {
+        self.called(&R::SUBJECT)
     }
 
     /// The dead letters of `service`, oldest first, each after its JSON payload.

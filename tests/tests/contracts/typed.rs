@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use postroad::{
-    Context, ErrorKind, Handler, HandlerError, Json, MessageId, Router, State, Subject, batch,
+    Client, Context, ErrorKind, Handler, HandlerError, Json, MessageId, Router, State, Subject,
+    batch, testing::TestBroker,
 };
 
 use crate::{
@@ -97,6 +98,23 @@ async fn a_batch_is_routed_by_type() {
     app.client().publish(&ORDER).await.unwrap();
     let (context, order) = &seen.wait_for(1).await[0];
     assert_eq!((context.handler(), order), ("record_all", &ORDER));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_test_stubs_and_reads_by_type() {
+    async fn place(client: Client, _: Json<Ping>) -> postroad::Result<()> {
+        let quote = client.call(&GetQuote { items: 3 }).await?;
+        client.emit("order.other", "no contract").await?;
+        client.publish(&OrderPlaced { id: quote.cents, note: None }).await.map(drop)
+    }
+    let test = TestBroker::new().await;
+    test.stub_request::<GetQuote>("pricing", Quote { cents: 7 }).await;
+    test.start("shop", Router::new().answer(place)).await;
+
+    test.client().call(&Ping).await.unwrap();
+
+    assert_eq!(test.published::<OrderPlaced>(), [ORDER]);
+    assert!(matches!(test.requested::<GetQuote>()[..], [GetQuote { items: 3 }]));
 }
 
 /// The check that constants share works on bytes, so it is held against the standard library's.
