@@ -11,7 +11,7 @@ use futures::TryStreamExt;
 use postroad::{
     App, AppBuilder, Client, Context, HandlerError, Json, Router, State, transport::DeadLetter,
 };
-use postroad_testbed::eventually;
+use postroad_testbed::{eventually, eventually_async};
 
 /// The numbered events that handlers have finished, with their contexts.
 #[derive(Clone, Default)]
@@ -79,7 +79,7 @@ pub async fn dead_letters(app: &App, at_least: usize) -> Vec<DeadLetter> {
         letters.map_ok(|stored| stored.letter).try_collect::<Vec<_>>().await
     };
     let enough = async || list().await.is_ok_and(|letters| letters.len() >= at_least);
-    postroad_testbed::eventually_async("the dead letters", enough).await;
+    eventually_async("the dead letters", enough).await;
     list().await.unwrap()
 }
 
@@ -94,5 +94,10 @@ pub async fn use_everything(app: &App, handled: &Handled, numbers: Range<u32>) {
     client.to("shop").emit("order.refused", ()).key("k").await.unwrap();
     assert_eq!(dead_letters(app, before + 1).await.pop().unwrap().error, "refused");
     let operations = client.outlet().unwrap().transport().operations().unwrap();
-    assert!(!operations.status(Some("shop")).await.unwrap()[0].replicas.is_empty());
+    // After a loss of data a replica lists itself again in a loop of its own, which may be the last.
+    let is_listed = async || {
+        let services = operations.status(Some("shop")).await.unwrap();
+        services.iter().any(|service| !service.replicas.is_empty())
+    };
+    eventually_async("a replica to be listed", is_listed).await;
 }
