@@ -36,6 +36,9 @@ async fn a_planned_failover_is_followed() {
     let app = shop(&url, &handled).await;
     use_everything(&app, &handled, 0..100).await;
     let (old, new) = (set.primary(), set.replica());
+    // A new replica can lag by a second. Promoted empty, it would have no shards to read.
+    old.cli(["SET", "marker", "1"]);
+    eventually("the replica to catch up", || new.cli(["GET", "marker"]) == "1").await;
     let ask = || set.sentinels()[0].cli(["SENTINEL", "FAILOVER", RedisSentinel::NAME]) == "OK";
     eventually("Sentinel to begin", ask).await;
     let reads = |node: &Redis| node.cli(["CLIENT", "LIST"]).matches("cmd=xreadgroup").count();
