@@ -1,7 +1,7 @@
 //! Logging in, TLS, and servers that a start must refuse.
 
 use postroad::ErrorKind;
-use postroad_testbed::{Port, Redis, RedisCluster};
+use postroad_testbed::{Port, Redis, RedisCluster, RedisSentinel};
 
 use crate::shop::{Handled, sender, shop, use_everything};
 
@@ -14,6 +14,14 @@ async fn works(url: &str) {
     let app = shop(url, &handled).await;
     use_everything(&app, &handled, 0..200).await;
     app.shutdown().await.unwrap();
+}
+
+const MANUAL: &str = include_str!("../../../docs/redis.md");
+
+/// Creates the user that the manual describes, `postroad` with the password `PASSWORD`.
+fn add_documented_user(redis: &Redis) {
+    let rule = MANUAL.split("ACL SETUSER ").nth(1).unwrap().split("```").next().unwrap();
+    assert_eq!(redis.cli(["ACL", "SETUSER"].into_iter().chain(rule.split_whitespace())), "OK");
 }
 
 #[tokio::test]
@@ -38,10 +46,8 @@ async fn a_password_and_a_database_are_used() {
 
 #[tokio::test]
 async fn the_documented_permissions_are_enough() {
-    let manual = include_str!("../../../docs/redis.md");
-    let rule = manual.split("ACL SETUSER ").nth(1).unwrap().split("```").next().unwrap();
     let redis = Redis::start();
-    assert_eq!(redis.cli(["ACL", "SETUSER"].into_iter().chain(rule.split_whitespace())), "OK");
+    add_documented_user(&redis);
     let url = format!("redis://postroad:PASSWORD@{}", redis.address());
     works(&url).await;
     let app = sender(&url).start().await.unwrap();
@@ -50,6 +56,33 @@ async fn the_documented_permissions_are_enough() {
     transport.operations().unwrap().remove_service("shop", None).await.unwrap();
     transport.operations().unwrap().remove_namespace().await.unwrap();
     assert_eq!(redis.cli(["ACL", "LOG"]), "");
+}
+
+#[tokio::test]
+async fn the_documented_permissions_are_enough_on_a_cluster() {
+    let cluster = RedisCluster::start();
+    cluster.nodes().iter().for_each(add_documented_user);
+    works(&format!("redis+cluster://postroad:PASSWORD@{}", cluster.addresses())).await;
+    cluster.nodes().iter().for_each(|node| assert_eq!(node.cli(["ACL", "LOG"]), ""));
+}
+
+#[tokio::test]
+async fn sentinels_have_a_login_of_their_own() {
+    let set = RedisSentinel::start();
+    let (sentinel, primary) = (&set.sentinels()[0], set.primary());
+    add_documented_user(primary);
+    let rule = MANUAL.split("On the sentinels it needs `").nth(1).unwrap().split('`').next();
+    let user = ["ACL", "SETUSER", "asker", "on", ">secret"];
+    assert_eq!(sentinel.cli(user.into_iter().chain(rule.unwrap().split_whitespace())), "OK");
+    let (hosts, name) = (set.addresses(), RedisSentinel::NAME);
+    let url = |password: &str| {
+        let options = format!("replicas=1&sentinel_user=asker&sentinel_password={password}");
+        format!("redis+sentinel://postroad:PASSWORD@{hosts}/{name}?{options}")
+    };
+    works(&url("secret")).await;
+    [sentinel, primary].iter().for_each(|server| assert_eq!(server.cli(["ACL", "LOG"]), ""));
+    let error = start_error(&url("hunter2")).await;
+    assert!(error.contains("password is wrong") && !error.contains("hunter2"), "{error}");
 }
 
 #[tokio::test]

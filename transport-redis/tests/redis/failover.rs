@@ -128,6 +128,19 @@ async fn entries_that_a_silenced_reader_took_are_handled_in_order() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_reply_that_a_silenced_reader_missed_still_arrives() {
+    let redis = Redis::start();
+    let proxy = Proxy::start(redis.port());
+    let _app = shop(&redis.url(), &Handled::default()).await;
+    let caller = sender(&format!("redis://{}", proxy.address())).start().await.unwrap();
+    let client = caller.client();
+    assert_eq!(client.send::<u32>("order.double", &1).await.unwrap(), 2);
+    assert_eq!(proxy.silence_matching("\r\nXREAD\r\n"), 1);
+    assert_eq!(client.send::<u32>("order.double", &2).timeout(PATIENT).await.unwrap(), 4);
+    eventually("the caller to be ready", || caller.health().is_ready()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn deleted_groups_are_made_again_and_counted() {
     let redis = Redis::start();
     let handled = Handled::default();
