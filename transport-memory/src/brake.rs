@@ -35,10 +35,14 @@ pub(crate) struct Pause {
 impl Brake {
     /// What the sender should wait for, if it has made the queue this long.
     pub fn apply(&mut self, length: usize) -> Option<Box<Pause>> {
-        if length <= LONG_QUEUE || self.is_slow.load(Relaxed) {
+        if length <= LONG_QUEUE {
             return None;
         }
+        // Also for a slow reader, or one that was judged just as it caught up would stay so.
         self.is_applied = true;
+        if self.is_slow.load(Relaxed) {
+            return None;
+        }
         let eased = Arc::clone(&self.eased).notified_owned();
         Some(Box::new(Pause { eased, is_slow: Arc::clone(&self.is_slow) }))
     }
@@ -58,4 +62,15 @@ impl Pause {
             self.is_slow.store(true, Relaxed);
         }
     }
+}
+
+#[test]
+fn a_reader_that_is_judged_slow_just_after_it_caught_up_is_waited_for_again() {
+    let mut brake = Brake::default();
+    let timed_out = brake.apply(LONG_QUEUE + 1).unwrap();
+    brake.ease(0);
+    timed_out.is_slow.store(true, Relaxed);
+    assert!(brake.apply(LONG_QUEUE + 1).is_none());
+    brake.ease(0);
+    assert!(brake.apply(LONG_QUEUE + 1).is_some());
 }
