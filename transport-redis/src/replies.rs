@@ -20,8 +20,14 @@ pub(crate) async fn read(hub: Arc<Hub>) {
     let mut vital = hub.vitals.register("the Redis reply reader");
     let stream = hub.reply_address.clone();
     loop {
-        let dialled = hub.servers.dial(hub.servers.slot(&stream)).await.map_err(Into::into);
-        let Some(connection) = vital.report(dialled).await else { continue };
+        // A server that takes the connection may still refuse the read, so only that shows health.
+        let connection = match hub.servers.dial(hub.servers.slot(&stream)).await {
+            Ok(connection) => connection,
+            Err(fault) => {
+                tokio::time::sleep(vital.down(fault)).await;
+                continue;
+            }
+        };
         // From the start each time: a new primary's ids may be lower, and old replies are ignored.
         let mut reader =
             Reader { connection, cursor: EntryId::default(), untrimmed: 0, is_idle: false };

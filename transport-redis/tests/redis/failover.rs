@@ -141,6 +141,25 @@ async fn a_reply_that_a_silenced_reader_missed_still_arrives() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn an_app_is_not_ready_for_as_long_as_its_replies_are_refused() {
+    let redis = Redis::start();
+    let proxy = Proxy::start(redis.port());
+    let caller = sender(&format!("redis://{}", proxy.address())).start().await.unwrap();
+    // So that each new connection is open for a while before its first read fails.
+    proxy.delay(Duration::from_millis(25));
+    assert_eq!(redis.cli(["ACL", "SETUSER", "default", "-xread"]), "OK");
+    let refusals = || redis.cli(["ACL", "LOG"]).lines().nth(1).map(|n| n.parse::<u32>().unwrap());
+    eventually("the reader to have seen a refusal", || refusals() >= Some(2)).await;
+    eventually("the reader to try several times", || {
+        assert!(!caller.health().is_ready());
+        refusals() >= Some(6)
+    })
+    .await;
+    redis.cli(["ACL", "SETUSER", "default", "+xread"]);
+    eventually("the app to be ready", || caller.health().is_ready()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn deleted_groups_are_made_again_and_counted() {
     let redis = Redis::start();
     let handled = Handled::default();
