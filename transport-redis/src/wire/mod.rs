@@ -2,6 +2,8 @@
 
 mod batch;
 mod entry;
+#[cfg(test)]
+mod entry_tests;
 
 use std::time::Duration;
 
