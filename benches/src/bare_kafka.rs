@@ -2,10 +2,13 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use postroad_workload::{Contender, Job, Order, Result, Role, fail, handle, handle_reply};
+use postroad_workload::{
+    Contender, Job, Order, Result, Role, Settings, fail, handle, handle_reply, job,
+};
 use rdkafka::{
     ClientConfig, Message, Offset, TopicPartitionList,
     consumer::{BaseConsumer, Consumer},
+    message::{Header, Headers},
     producer::{FutureProducer, FutureRecord},
 };
 use tokio::{
@@ -13,6 +16,8 @@ use tokio::{
     sync::{Mutex, mpsc},
 };
 
+/// What Postroad writes beside each payload.
+const STAMP: &str = "1 order.created orders 1767225600000 019b76da-a800-7c3e-9d41-5f0b2a6c8e17";
 const POLL: Duration = Duration::from_millis(100);
 
 fn config(job: &Job, options: &BTreeMap<String, String>) -> ClientConfig {
@@ -28,7 +33,13 @@ fn consumer(job: &Job) -> Result<BaseConsumer> {
 
 async fn produce(producer: &FutureProducer, topic: &str, order: &Order) -> Result {
     let json = serde_json::to_vec(order)?;
-    let record = FutureRecord::<(), _>::to(topic).payload(&json);
+    let Settings { keys, headers, .. } = job().settings;
+    let key = keys.map(|keys| (order.id % keys).to_string());
+    let mut record = FutureRecord { key: key.as_ref(), ..FutureRecord::to(topic).payload(&json) };
+    for _ in 0..headers {
+        let all = record.headers.take().unwrap_or_default();
+        record.headers = Some(all.insert(Header { key: "postroad-message", value: Some(STAMP) }));
+    }
     producer.send(record, Duration::MAX).await.map_err(|(error, _)| error)?;
     Ok(())
 }
@@ -69,6 +80,9 @@ async fn consume(consumer: BaseConsumer, job: &Job) -> Result {
         let mut last_offsets = BTreeMap::new();
         for _ in 0..job.settings.batch.unwrap_or(1) {
             let Some(message) = consumer.poll(POLL).transpose()? else { break };
+            if job.settings.headers > 0 {
+                message.headers().and_then(|all| all.try_get(0)).ok_or("a header is missing")?;
+            }
             handle(&decode(&message)?).await;
             last_offsets.insert(message.partition(), message.offset());
         }

@@ -6,7 +6,10 @@ use std::time::{Duration, Instant};
 
 use clap::{Parser, ValueEnum};
 use nix::sys::resource::{UsageWho, getrusage};
-use postroad::{App, AppBuilder, BoxError, Router, outbox::Outbox};
+use postroad::{
+    App, AppBuilder, BoxError, HandlerError, Router,
+    outbox::{Inbox, Outbox},
+};
 use postroad_testbed::{Postgres, Redis};
 use sqlx::{AssertSqlSafe, PgPool, Row};
 use tokio::{sync::mpsc, time::sleep};
@@ -36,6 +39,8 @@ enum Part {
     OneKey,
     /// From commit to handler, at ten rows a second and after idle spells
     Latency,
+    /// 20,000 events through the inbox, beside the same transactions without it
+    Inbox,
     /// An idle relay's queries
     Idle,
 }
@@ -69,6 +74,12 @@ impl Bench {
                 }
                 Ok(())
             }
+            Part::Inbox => {
+                let (plain, once) =
+                    (self.handle(20_000, false).await?, self.handle(20_000, true).await?);
+                println!("inbox: {once:.0} a second, beside {plain:.0} without it");
+                Ok(())
+            }
             Part::Idle => {
                 let (app, outbox) = self.site().await?;
                 idle(app, outbox.pool(), Duration::from_secs(20)).await
@@ -83,6 +94,39 @@ impl Bench {
         let namespace = format!("outbox-bench-{}", std::time::UNIX_EPOCH.elapsed()?.as_millis());
         let app = App::builder(SERVICE).transport(postroad::transport(&self.url)?);
         Ok((app.namespace(namespace).component(outbox.relay()), outbox))
+    }
+
+    /// How many events a second each insert a row in a transaction of their own.
+    async fn handle(&self, events: usize, through_inbox: bool) -> Result<f64> {
+        const EFFECT: &str = "INSERT INTO effects VALUES (1)";
+        let (app, outbox) = self.site().await?;
+        sqlx::raw_sql("CREATE TABLE effects (n integer)").execute(outbox.pool()).await?;
+        let (sender, mut handled) = mpsc::unbounded_channel();
+        let (subject, pool) = (format!("{SERVICE}.row"), outbox.pool().clone());
+        let routes = if through_inbox {
+            let handler = move |mut inbox: Inbox| async move {
+                sqlx::query(EFFECT).execute(&mut *inbox).await?;
+                Ok::<_, HandlerError>(sender.send(())?)
+            };
+            Router::new().event(&subject, outbox.once("effect", handler))
+        } else {
+            let handler = move || async move {
+                let mut transaction = pool.begin().await?;
+                sqlx::query(EFFECT).execute(&mut *transaction).await?;
+                sender.send(())?;
+                Ok::<_, HandlerError>(transaction.commit().await?)
+            };
+            Router::new().event(&subject, handler)
+        };
+        let app = app.routes(routes).start().await?;
+        let (client, started) = (app.client(), Instant::now());
+        client.emit_all((0..events).map(|_| client.emit(&subject, ()))).await?;
+        for _ in 0..events {
+            handled.recv().await.ok_or("the app has stopped")?;
+        }
+        let rate = events as f64 / started.elapsed().as_secs_f64();
+        app.shutdown().await?;
+        Ok(rate)
     }
 
     /// Each side drains a new table that has no statistics, after a checkpoint.

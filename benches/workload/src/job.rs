@@ -132,9 +132,9 @@ pub struct Settings {
     /// Options of the Kafka consumer.
     pub consumer: BTreeMap<String, String>,
 
-    /// Postroad: events take this many keys in turn.
+    /// Postroad and rdkafka: events take this many keys in turn.
     pub keys: Option<u64>,
-    /// Postroad: each message has this many headers.
+    /// Postroad and rdkafka: each message has this many headers.
     pub headers: usize,
     /// Postroad: events are spread over this many routes with wildcards.
     pub routes: Option<usize>,

@@ -20,8 +20,9 @@ use servers::Servers;
 /// Measures Postroad beside its peers and bare clients, each run on an empty broker.
 ///
 /// Filters take lists, as in `--workload events,drain`. A name that ends in `*` is a prefix.
+/// As the first argument, `--no-build` builds nothing and `--no-peers` builds Postroad alone.
 #[derive(Parser)]
-#[command(name = "scripts/bench")]
+#[command(name = "scripts/bench", bin_name = "scripts/bench")]
 struct Options {
     /// Only these brokers
     #[arg(long, value_delimiter = ',')]
@@ -121,6 +122,7 @@ fn compare(options: &Options) -> Result {
         servers = Servers::default();
     }
     println!("{}", tables::markdown(&results));
+    eprintln!("The results are in {}", options.out.display());
     if failures > 0 { Err(format!("{failures} runs failed").into()) } else { Ok(()) }
 }
 

@@ -61,6 +61,7 @@ const TARGETS: &[(Broker, &str, Metric, f64, Reference)] = &[
     (Kafka, "events", PEAK, 1.0, TUNED),
     (Kafka, "drain", PEAK, 1.0, TUNED),
     (Kafka, "backlog", PEAK, 160.0, Absolute),
+    (Memory, "events", Rate, 2.0, Best(Kind::DefaultPeer)),
     (Memory, "events", Rate, 2.0, TUNED),
 ];
 
