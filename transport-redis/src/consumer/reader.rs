@@ -1,7 +1,10 @@
 //! Reading one class of a site's streams, on a connection of its own.
 
 use std::{
-    sync::{Arc, atomic::Ordering::SeqCst},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
     time::Duration,
 };
 
@@ -175,9 +178,14 @@ impl Reader {
         let (servers, read) = (&site.hub.servers, &pipeline([read]));
         let run =
             |mut connection| async move { servers.run_on(&mut connection, read, limit).await };
-        let mut replies = stream::iter(std::iter::repeat_n(connection, reads)).map(run).buffered(2);
+        let (goes_on, expected) = (AtomicBool::new(true), self.selector.entry_bytes());
+        let wanted = std::iter::repeat_n(connection, reads).take_while(|_| goes_on.load(SeqCst));
+        let mut replies = stream::iter(wanted).map(run).buffered(2);
         while let Some(reply) = replies.next().await {
             self.deliver(&streams, count, parse(reply?.pop().unwrap_or_default())?);
+            // The reads were planned for a backlog of entries like the last.
+            let has_more = streams.iter().any(|holding| holding.has_backlog.load(SeqCst));
+            goes_on.store(has_more && self.selector.entry_bytes() <= expected * 2, SeqCst);
         }
         Ok(())
     }

@@ -10,10 +10,13 @@ use super::holding::Holding;
 
 /// An entry's size is known only once it is read, so this is what bounds a read's memory.
 const MOST_ENTRIES: usize = 32;
-/// A peer's entry holds one message, so reads of 32 would spend their time on round trips.
-const MOST_FOREIGN_ENTRIES: usize = 128;
+/// Entries of few messages, as a trickle of emits or a peer writes them, are read in larger
+/// numbers. Reads of 32 would spend their time on round trips.
+const MOST_THIN_ENTRIES: usize = 64;
+/// An entry with fewer messages than this is thin.
+const THIN: usize = 8;
 /// How many such reads follow each other, two at a time, so that Redis and the decoder overlap.
-const FOREIGN_READS: usize = 8;
+const THIN_READS: usize = 16;
 /// How many streams that had no backlog are looked at beside those that have.
 const MOST_QUIET: usize = 32;
 
@@ -48,6 +51,11 @@ impl Selector {
         }
     }
 
+    /// The size that the next entries are expected to have.
+    pub fn entry_bytes(&self) -> usize {
+        self.entry_bytes
+    }
+
     /// How many entries fit in `room`.
     pub fn entries_for(&self, room: Room) -> usize {
         (room.messages / self.entry_messages).min(room.bytes / self.entry_bytes).max(1)
@@ -62,13 +70,12 @@ impl Selector {
         let sharing = if busy.is_empty() { quiet.len() } else { streams.len() };
         let most_quiet = if busy.is_empty() { usize::MAX } else { MOST_QUIET };
         streams.extend(in_turn(&quiet, most_quiet, &mut self.cursors[1]));
-        let is_foreign = |holding: &&Arc<Holding>| holding.source.keys.is_foreign();
-        let are_all_foreign = !busy.is_empty() && busy.iter().all(is_foreign);
-        let most = if are_all_foreign { MOST_FOREIGN_ENTRIES } else { MOST_ENTRIES };
+        let has_thin_backlog = !busy.is_empty() && self.entry_messages < THIN;
+        let most = if has_thin_backlog { MOST_THIN_ENTRIES } else { MOST_ENTRIES };
         // With 2, a stream that gives one entry is known to have no more.
         let count = (budget.min(most * 2) / sharing.max(1)).clamp(budget.min(2), most);
-        let reads = if are_all_foreign { budget / (count * sharing.max(1)) } else { 1 };
-        let reads = reads.clamp(1, FOREIGN_READS);
+        let reads = if has_thin_backlog { budget / (count * sharing.max(1)) } else { 1 };
+        let reads = reads.clamp(1, THIN_READS);
         Selection { is_complete: streams.len() == eligible.len(), streams, count, reads }
     }
 }
