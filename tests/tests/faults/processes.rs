@@ -188,7 +188,7 @@ async fn a_frozen_owner_starts_and_settles_nothing_afterwards(url: &str) {
 /// The Kafka transport's own tests have the same for Kafka.
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn memory_levels_off_before_a_backlog_of_one_hot_key_on_redis() {
-    const BACKLOG_MEGABYTES: usize = 400;
+    const BACKLOG_MEGABYTES: usize = 1000;
     const BOUND: u64 = 160 << 20;
     let (redis, mut stage) = (Redis::start(), stage(LONG, LONG));
     // Without a subscriber the stream would be trimmed.
