@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use crate::transport::Room;
 
 const WINDOW: Duration = Duration::from_secs(1);
-const MAX_AHEAD: usize = 4096;
+const MAX_AHEAD: usize = 3072;
 const MAX_BYTES_AHEAD: usize = 4 << 20;
 /// With the messages of running handlers, so that large ones cannot fill every slot.
 const MAX_BYTES_ACTIVE: usize = 32 << 20;
