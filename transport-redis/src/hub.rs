@@ -47,6 +47,8 @@ pub(crate) struct Hub {
     /// The clock of the registry's server.
     pub clock: BrokerClock,
     pub latency: Mutex<Option<Duration>>,
+    /// The least latency so far, which tells how far away Redis is whatever the load.
+    pub round_trip: Mutex<Option<Duration>>,
     /// Brings the next pulse forward.
     pub wake: Notify,
     /// `None` once the transport has closed.
@@ -71,6 +73,7 @@ impl Hub {
             vitals: Vitals::default(),
             clock: BrokerClock::default(),
             latency: Mutex::default(),
+            round_trip: Mutex::default(),
             wake: Notify::new(),
             tasks: Mutex::new(Some(JoinSet::new())),
             identity,
@@ -188,8 +191,14 @@ impl Hub {
         let ((seconds, micros), tokens): ((u64, u64), _) =
             self.servers.query_all(self.servers.slot(&bell), [command!("TIME"), listen]).await?;
         self.clock.observe(seconds.saturating_mul(1000) + micros / 1000, asked);
-        *self.latency.lock() = Some(asked.elapsed());
+        self.note_latency(asked.elapsed());
         self.registry.hear(self, tokens).await
+    }
+
+    fn note_latency(&self, took: Duration) {
+        *self.latency.lock() = Some(took);
+        let mut least = self.round_trip.lock();
+        *least = Some(least.map_or(took, |least| least.min(took)));
     }
 
     async fn keep_pulse(self: Arc<Self>) {

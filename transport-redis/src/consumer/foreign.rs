@@ -26,12 +26,14 @@ const OVERFLOW: Room = Room { messages: 2048, bytes: 8 << 20 };
 pub(super) fn room_in_mixed(site: &Site, holding: &Holding) -> Option<Room> {
     let (events, routes) = (site.feed.events().room(), &holding.source.request_lanes);
     let rooms = || routes.iter().map(Lane::room);
-    if let Some(least) = events.and_then(|room| rooms().try_fold(room, |a, b| Some(a.min(b?)))) {
-        return Some(least);
-    }
+    let least = events.and_then(|room| rooms().try_fold(room, |a, b| Some(a.min(b?))));
     let waits_for_events = !holding.source.patterns.is_empty();
-    let any = rooms().chain([events.filter(|_| waits_for_events)]).flatten().next()?;
-    Some(OVERFLOW.less(holding.load())?.min(any))
+    let by_messages = |room: &Room| room.messages;
+    let most =
+        rooms().chain([events.filter(|_| waits_for_events)]).flatten().max_by_key(by_messages);
+    // A lane with one slot, as that of events is in an app with only requests, must not set the pace.
+    let overflow = most.and_then(|most| Some(OVERFLOW.less(holding.load())?.min(most)));
+    least.into_iter().chain(overflow).max_by_key(by_messages)
 }
 
 /// Hands the entries to their lanes. Returns how many there were.

@@ -47,8 +47,8 @@ pub(super) async fn keep_writing(hub: Arc<Hub>, queue: fn(&Writers) -> &Queue) {
         has_made_room: false,
     };
     let queue = queue(&hub.writers);
-    let mut round_trip = FAR / 2;
     loop {
+        let round_trip = hub.round_trip.lock().unwrap_or_default();
         if round_trip >= FAR {
             queue.gather(round_trip / 8).await;
         }
@@ -57,10 +57,7 @@ pub(super) async fn keep_writing(hub: Arc<Hub>, queue: fn(&Writers) -> &Queue) {
             queue.arrival.notified().await;
             continue;
         }
-        let began = Instant::now();
         writer.write_round().await;
-        // It rises slowly, so that a few large or unlucky writes do not pass for distance.
-        round_trip = began.elapsed().min(round_trip + round_trip / 8 + Duration::from_micros(1));
         if writer.round.len() > 1 && writer.is_for_events() {
             // Their senders are awake. Were the first to write alone, the rest would wait a round trip.
             tokio::task::yield_now().await;
