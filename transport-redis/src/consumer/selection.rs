@@ -13,6 +13,8 @@ const MOST_ENTRIES: usize = 32;
 /// Entries of few messages, as a trickle of emits or a peer writes them, are read in larger
 /// numbers. Reads of 32 would spend their time on round trips.
 const MOST_THIN_ENTRIES: usize = 64;
+/// A peer's entries take longer to parse, and gain from larger reads still.
+const MOST_FOREIGN_ENTRIES: usize = 128;
 /// An entry with fewer messages than this is thin.
 const THIN: usize = 8;
 /// How many such reads follow each other, two at a time, so that Redis and the decoder overlap.
@@ -71,7 +73,13 @@ impl Selector {
         let most_quiet = if busy.is_empty() { usize::MAX } else { MOST_QUIET };
         streams.extend(in_turn(&quiet, most_quiet, &mut self.cursors[1]));
         let has_thin_backlog = !busy.is_empty() && self.entry_messages < THIN;
-        let most = if has_thin_backlog { MOST_THIN_ENTRIES } else { MOST_ENTRIES };
+        let most = match has_thin_backlog {
+            true if busy.iter().all(|holding| holding.source.keys.is_foreign()) => {
+                MOST_FOREIGN_ENTRIES
+            }
+            true => MOST_THIN_ENTRIES,
+            false => MOST_ENTRIES,
+        };
         // With 2, a stream that gives one entry is known to have no more.
         let count = (budget.min(most * 2) / sharing.max(1)).clamp(budget.min(2), most);
         let reads = if has_thin_backlog { budget / (count * sharing.max(1)) } else { 1 };
