@@ -2,12 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use postroad_core::transport::TransportHealth;
+use postroad_core::{
+    Error,
+    transport::{Stall, TransportHealth},
+};
 use serde::Serialize;
 
 /// Where an app is between its start and its stop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Lifecycle {
     /// It connects, runs its start hooks or begins to listen.
     Starting,
@@ -27,12 +31,22 @@ pub struct Health {
     pub lifecycle: Lifecycle,
     /// Each transport, by name. An open circuit breaker counts as its problem.
     pub transports: BTreeMap<String, TransportHealth>,
+    /// Work that cannot go on. It leaves the app ready, since a restart would not help.
+    pub stalls: Vec<Stall>,
+    /// Set if a task or thread of the app has died. Only a restart helps then.
+    pub failure: Option<Error>,
 }
 
 impl Health {
+    /// Whether no task or thread of the app has died.
+    pub fn is_live(&self) -> bool {
+        self.failure.is_none()
+    }
+
     /// Whether the app is running, and consuming and replies work on every transport.
     pub fn is_ready(&self) -> bool {
-        self.lifecycle == Lifecycle::Running
+        self.is_live()
+            && self.lifecycle == Lifecycle::Running
             && self.transports.values().all(TransportHealth::is_ready)
     }
 }

@@ -3,7 +3,10 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use postroad_core::{Component, Measurement, Outlet, transport::TransportHealth};
+use postroad_core::{
+    Component, Error, ErrorKind, Measurement, Outlet,
+    transport::{Stall, TransportHealth},
+};
 use postroad_interceptors::{BreakerState, BreakerStatus, CircuitBreaker};
 use tokio::{sync::watch, time::Instant};
 
@@ -44,6 +47,23 @@ impl Watched {
         *self.backlog.lock()
     }
 
+    pub fn stalls(&self) -> Vec<Stall> {
+        self.outlet.identity().stalls.list()
+    }
+
+    /// A transport reports a dead task to the supervisor, or through its health.
+    fn failure(&self) -> Option<Error> {
+        if let Some(failure) = self.outlet.identity().supervisor.failure() {
+            return Some(failure);
+        }
+        match self.outlet.transport().health() {
+            TransportHealth { has_failed: true, problem, .. } => {
+                Some(Error::new(ErrorKind::Internal, problem.unwrap_or_default()))
+            }
+            _ => None,
+        }
+    }
+
     pub fn health(&self) -> TransportHealth {
         let mut health = self.outlet.transport().health();
         if self.breaker().state != BreakerState::Closed {
@@ -74,7 +94,12 @@ impl Monitor {
         let transports = self.transports().iter();
         let transports = transports.map(|watched| (watched.outlet.name().into(), watched.health()));
         let lifecycle = *self.0.lifecycle.lock();
-        Health { lifecycle, transports: transports.collect() }
+        let stalls = self.transports().iter().flat_map(Watched::stalls).collect();
+        Health { lifecycle, transports: transports.collect(), stalls, failure: self.failure() }
+    }
+
+    pub(crate) fn failure(&self) -> Option<Error> {
+        self.transports().iter().find_map(Watched::failure)
     }
 
     /// The name of the app's service.

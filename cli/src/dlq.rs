@@ -206,7 +206,7 @@ fn as_text(letter: &DeadLetter) -> String {
     /// `--json` has the whole payload.
     const DATA_BYTES: usize = 200;
 
-    let DeadLetter { envelope: event, handler, error, attempts, failed_at } = letter;
+    let DeadLetter { envelope: event, handler, error, attempts, failed_at, .. } = letter;
     let body = event.body();
     let mut data = String::from_utf8_lossy(&body[..body.len().min(DATA_BYTES)]).into_owned();
     if body.len() > DATA_BYTES {

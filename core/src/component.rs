@@ -21,6 +21,7 @@ pub trait Component: Send + Sync + 'static {
 
 /// One figure of a [`Component`].
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Measurement {
     /// The metric's name without `postroad_` and `_total`, such as `outbox_pending`.
     pub name: &'static str,
@@ -30,6 +31,13 @@ pub struct Measurement {
     pub kind: MeasurementKind,
     /// Its value now.
     pub value: f64,
+}
+
+impl Measurement {
+    /// The figure `name`, which is `value` now.
+    pub fn new(name: &'static str, help: &'static str, kind: MeasurementKind, value: f64) -> Self {
+        Self { name, help, kind, value }
+    }
 }
 
 /// How a [`Measurement`] moves.

@@ -10,6 +10,7 @@ use crate::{Error, ErrorKind, Headers, MessageId, Result, Subject};
 
 /// An event or a request, with all that travels beside its payload.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Envelope {
     /// Made by the sender. A request's id is also its correlation id.
     pub id: MessageId,

@@ -2,8 +2,9 @@
 
 use std::{fmt, sync::Arc};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
+use tower::BoxError;
 
 /// A result whose error is Postroad's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -59,6 +60,10 @@ error_kinds! {
     Unavailable => "UNAVAILABLE",
     /// The transport cannot do this, or cannot carry this message.
     Unsupported => "UNSUPPORTED",
+    /// A task or thread of the app has died, so the replica gave up its work.
+    Internal => "INTERNAL",
+    /// The responder's release has a kind of error that this one lacks: see [`Error::code`].
+    Unknown => "UNKNOWN",
 }
 
 /// A failed emit, call or start.
@@ -67,6 +72,7 @@ pub struct Error(Arc<Details>);
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Details {
+    #[serde(deserialize_with = "known_or_unknown")]
     kind: ErrorKind,
     code: String,
     message: String,
@@ -74,6 +80,16 @@ struct Details {
     extensions: Map<String, Value>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     responder: Option<String>,
+    #[serde(skip)]
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+    #[serde(skip)]
+    is_confined: bool,
+}
+
+/// A newer responder may name a kind that this release does not have.
+fn known_or_unknown<'de, D: Deserializer<'de>>(json: D) -> Result<ErrorKind, D::Error> {
+    let name = Value::String(String::deserialize(json)?);
+    Ok(ErrorKind::deserialize(name).unwrap_or(ErrorKind::Unknown))
 }
 
 impl Error {
@@ -85,6 +101,8 @@ impl Error {
             message: message.to_string(),
             extensions: Map::new(),
             responder: None,
+            source: None,
+            is_confined: false,
         }))
     }
 
@@ -107,6 +125,27 @@ impl Error {
     pub fn with_responder(mut self, service: impl Into<String>) -> Self {
         Arc::make_mut(&mut self.0).responder = Some(service.into());
         self
+    }
+
+    /// Keeps the error that caused this one, for [`source`](std::error::Error::source). It must hold
+    /// no secret, and does not travel in a reply.
+    #[must_use]
+    pub fn with_source(mut self, cause: impl Into<BoxError>) -> Self {
+        Arc::make_mut(&mut self.0).source = Some(cause.into().into());
+        self
+    }
+
+    /// Says that the failure concerns one topic, stream or node, and that the rest of the broker may
+    /// work. The circuit breaker does not count it.
+    #[must_use]
+    pub fn confined(mut self) -> Self {
+        Arc::make_mut(&mut self.0).is_confined = true;
+        self
+    }
+
+    /// Whether it was marked as [`confined`](Self::confined).
+    pub fn is_confined(&self) -> bool {
+        self.0.is_confined
     }
 
     /// What went wrong.
@@ -174,4 +213,8 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|cause| cause as _)
+    }
+}

@@ -123,6 +123,7 @@ impl CircuitBreaker {
         // A responder's error came through the broker, so the write before it was a good one.
         match error.filter(|error| error.responder().is_none()) {
             None => self.0.write_succeeded(),
+            Some(error) if error.is_confined() => {}
             Some(error) => match error.kind() {
                 ErrorKind::PublishFailed | ErrorKind::Unavailable => self.0.write_failed(error),
                 _ => {}

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, future::ready};
 
 use futures::{StreamExt, TryStreamExt, future::join_all, stream::BoxStream};
 use postroad_core::{
-    Envelope, Error, ErrorKind, MessageId, Result,
+    Error, ErrorKind, MessageId, Result,
     transport::{DeadLetter, StoredDeadLetter},
 };
 
@@ -55,11 +55,12 @@ impl Admin {
     ) -> Result<DeadLetterTally> {
         let mut batches = Batches::open(self, service, filter).await?;
         while let Some(batch) = batches.next().await? {
-            let resends = batch.into_iter().map(|StoredDeadLetter { letter, position }| async {
-                let id = letter.envelope.id.clone();
-                let resent = self.resend(service, letter, &position).await;
-                (id, position, resent)
-            });
+            let resends =
+                batch.into_iter().map(|StoredDeadLetter { letter, position, .. }| async {
+                    let id = letter.envelope.id.clone();
+                    let resent = self.resend(service, letter, &position).await;
+                    (id, position, resent)
+                });
             let (mut confirmed, mut outcome) = (Vec::new(), Ok(()));
             for (id, position, resent) in join_all(resends).await {
                 match resent {
@@ -102,7 +103,9 @@ impl Admin {
         }
         // A replay that found no handler is still meant for the one that failed at first.
         let handler = handler.or_else(|| envelope.handler.clone());
-        let event = Envelope { target: Some(service.into()), handler, ..envelope };
+        let mut event = envelope;
+        event.target = Some(service.into());
+        event.handler = handler;
         if self.operations()?.replay(&event, position).await? {
             return Ok(());
         }

@@ -189,7 +189,9 @@ impl Asena {
     /// `origin` is the topic, partition and offset at which the event was read.
     pub fn dead_letter(&self, origin: &str, letter: &DeadLetter, is_external: bool) -> Record {
         let event = &letter.envelope;
-        let bare = Envelope { payload: Some(peers::NULL), target: None, ..event.clone() };
+        let mut bare = event.clone();
+        bare.payload = Some(peers::NULL);
+        bare.target = None;
         let enveloped =
             self.write(&bare, None).ok().filter(|_| !is_external && !event.is_undecodable());
         let is_plain = enveloped.is_none();
@@ -230,13 +232,13 @@ impl Asena {
         };
         let body = || Bytes::copy_from_slice(message.payload().unwrap_or_default());
         let number = |name| text(message, name).and_then(peers::millis);
-        DeadLetter {
-            envelope: envelope.unwrap_or_else(|| Envelope::undecodable(id, body())),
-            handler: text(message, HANDLER).map(SmolStr::new),
-            error: text(message, ERROR).unwrap_or("Asena does not record the error").into(),
-            attempts: number(DELIVERIES).map_or(0, |count| count.saturating_sub(1) as u32),
-            failed_at: number(FAILED_AT).unwrap_or_else(|| stored_at(message)),
-        }
+        let event = envelope.unwrap_or_else(|| Envelope::undecodable(id, body()));
+        let error = text(message, ERROR).unwrap_or("Asena does not record the error");
+        let mut letter = DeadLetter::new(event, error);
+        letter.handler = text(message, HANDLER).map(SmolStr::new);
+        letter.attempts = number(DELIVERIES).map_or(0, |count| count.saturating_sub(1) as u32);
+        letter.failed_at = number(FAILED_AT).unwrap_or_else(|| stored_at(message));
+        letter
     }
 }
 

@@ -69,7 +69,7 @@ impl Operations for KafkaTransport {
                         None => String::from_utf8_lossy(message.key().unwrap_or_default()).into(),
                     };
                     let letter = broker.wire.read_dead_letter(&message);
-                    if letters.blocking_send(Ok(StoredDeadLetter { letter, position })).is_err() {
+                    if letters.blocking_send(Ok(StoredDeadLetter::new(letter, position))).is_err() {
                         break;
                     }
                 }

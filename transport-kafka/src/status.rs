@@ -81,7 +81,9 @@ fn of_peer(
     let routes = Routes { patterns: [(Pattern::new("*")?, 0)].into(), ..Routes::default() };
     let mut status = describe(broker, service, &routes, topics)?;
     status.backlogs.iter_mut().for_each(|backlog| backlog.is_read = !replicas.is_empty());
-    Ok(ServiceStatus { replicas, patterns: Vec::new(), ..status })
+    status.replicas = replicas;
+    status.patterns.clear();
+    Ok(status)
 }
 
 /// A topic in which events wait for a service.
@@ -105,7 +107,8 @@ fn describe(
     let mut queues = BTreeMap::<SmolStr, Queue>::new();
     let mut add = |place: Place, source: String, is_read: bool| {
         let is_hand_over = matches!(place, Place::HandOver(..));
-        let backlog = Backlog { source, ..Backlog::default() };
+        let mut backlog = Backlog::default();
+        backlog.source = source;
         let queue = queues.entry(names.topic(&place)).or_insert(Queue { backlog, is_hand_over });
         queue.backlog.is_read |= is_read;
     };
@@ -153,15 +156,15 @@ fn describe(
             backlogs.push(backlog);
         }
     }
-    Ok(ServiceStatus {
-        service: service.to_string(),
-        replicas,
-        patterns: routes.patterns.keys().cloned().collect(),
-        live_patterns,
-        requests: requests.into_iter().collect(),
-        backlogs,
-        dead_letters: count_dead_letters(broker, service, topics)?,
-    })
+    let mut status = ServiceStatus::default();
+    status.service = service.to_string();
+    status.replicas = replicas;
+    status.patterns = routes.patterns.keys().cloned().collect();
+    status.live_patterns = live_patterns;
+    status.requests = requests.into_iter().collect();
+    status.backlogs = backlogs;
+    status.dead_letters = count_dead_letters(broker, service, topics)?;
+    Ok(status)
 }
 
 /// Metrics ask every few seconds, so the letters are read only if their topic has changed.

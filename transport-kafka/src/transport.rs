@@ -186,9 +186,7 @@ impl MicroserviceTransport for KafkaTransport {
 
     fn health(&self) -> TransportHealth {
         match self.broker() {
-            Ok(broker) => {
-                TransportHealth { latency: broker.contact.latency(), ..broker.vitals.health() }
-            }
+            Ok(broker) => broker.vitals.health().with_latency(broker.contact.latency()),
             Err(error) => TransportHealth::down(error.message()),
         }
     }

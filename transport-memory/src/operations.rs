@@ -47,9 +47,8 @@ impl Operations for MemoryTransport {
     ) -> Result<BoxStream<'static, Result<StoredDeadLetter>>> {
         let (mut state, link) = self.reach()?;
         let letters = state.namespace(link).dead_letters.get(service).cloned().unwrap_or_default();
-        let stored = |(position, letter): (u64, _)| {
-            Ok(StoredDeadLetter { letter, position: position.to_string() })
-        };
+        let stored =
+            |(position, letter): (u64, _)| Ok(StoredDeadLetter::new(letter, position.to_string()));
         Ok(stream::iter(letters).map(stored).boxed())
     }
 
@@ -81,27 +80,28 @@ fn status(space: &Namespace, name: &str, service: &Service) -> ServiceStatus {
     let replicas = || space.replicas.values().filter(|replica| replica.runs_as(name));
     let requests: BTreeSet<_> = replicas().flat_map(|replica| &replica.wanted.requests).collect();
     let backlogs = service.queues.iter().map(|(source, &id)| backlog(source, &space.queues[id]));
-    ServiceStatus {
-        service: name.into(),
-        replicas: replicas().map(|replica| replica.link.identity.replica.to_string()).collect(),
-        patterns: service.patterns.iter().cloned().collect(),
-        live_patterns: space.live_patterns(name),
-        requests: requests.into_iter().cloned().collect(),
-        backlogs: backlogs.collect(),
-        dead_letters: space.dead_letters.get(name).map_or(0, BTreeMap::len) as u64,
-    }
+    let mut status = ServiceStatus::default();
+    status.service = name.into();
+    status.replicas = replicas().map(|replica| replica.link.identity.replica.to_string()).collect();
+    status.patterns = service.patterns.iter().cloned().collect();
+    status.live_patterns = space.live_patterns(name);
+    status.requests = requests.into_iter().cloned().collect();
+    status.backlogs = backlogs.collect();
+    status.dead_letters = space.dead_letters.get(name).map_or(0, BTreeMap::len) as u64;
+    status.stalls = replicas().flat_map(|replica| replica.link.identity.stalls.list()).collect();
+    status
 }
 
 fn backlog(source: &Source, queue: &Queue) -> Backlog {
-    Backlog {
-        source: match source {
-            Source::Segment(name) => name.to_string(),
-            Source::Inbox => "(inbox)".into(),
-            Source::HandOver(pattern) => format!("(hand-over {pattern})"),
-        },
-        unread: queue.unread() as u64,
-        in_hand: queue.in_hand() as u64,
-        age: queue.age(),
-        is_read: !queue.readers.is_empty(),
-    }
+    let mut backlog = Backlog::default();
+    backlog.source = match source {
+        Source::Segment(name) => name.to_string(),
+        Source::Inbox => "(inbox)".into(),
+        Source::HandOver(pattern) => format!("(hand-over {pattern})"),
+    };
+    backlog.unread = queue.unread() as u64;
+    backlog.in_hand = queue.in_hand() as u64;
+    backlog.age = queue.age();
+    backlog.is_read = !queue.readers.is_empty();
+    backlog
 }

@@ -142,7 +142,10 @@ impl MicroserviceTransport for MemoryTransport {
             reads: Default::default(),
         });
         drop(state);
-        tokio::spawn(pump(Connection { broker, link }, feed));
+        let supervisor = link.identity.supervisor.clone();
+        tokio::spawn(
+            supervisor.watch("the memory reader", pump(Connection { broker, link }, feed)),
+        );
         Ok(deliveries)
     }
 
@@ -170,7 +173,7 @@ impl MicroserviceTransport for MemoryTransport {
 
     fn health(&self) -> TransportHealth {
         match self.reach() {
-            Ok(_) => TransportHealth { problem: None, latency: Some(Duration::ZERO) },
+            Ok(_) => TransportHealth::default().with_latency(Duration::ZERO),
             Err(error) => TransportHealth::down(error.message()),
         }
     }

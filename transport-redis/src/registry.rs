@@ -79,10 +79,10 @@ impl Routes {
 
     pub fn from_json(json: &str) -> Subscriptions {
         let Self { events, requests } = serde_json::from_str(json).unwrap_or_default();
-        Subscriptions {
-            events: events.iter().filter_map(|text| text.parse().ok()).collect(),
-            requests: requests.iter().filter_map(|text| text.parse().ok()).collect(),
-        }
+        Subscriptions::new(
+            events.iter().filter_map(|text| text.parse().ok()).collect(),
+            requests.iter().filter_map(|text| text.parse().ok()).collect(),
+        )
     }
 
     /// The hashes of a service's running replicas, and of their routes.

@@ -227,7 +227,7 @@ impl MicroserviceTransport for RedisTransport {
 
     fn health(&self) -> TransportHealth {
         match self.hub.get().filter(|hub| !hub.is_closed()) {
-            Some(hub) => TransportHealth { latency: *hub.latency.lock(), ..hub.vitals.health() },
+            Some(hub) => hub.vitals.health().with_latency(*hub.latency.lock()),
             None => TransportHealth::down("not connected"),
         }
     }

@@ -111,8 +111,9 @@ pub async fn list_replay_and_delete_dead_letters(rig: &Rig) {
     assert!(before[0].letter.failed_at.abs_diff(Envelope::now()) < 600_000, "its time is wrong");
 
     let letter = before[0].letter.clone();
-    let replay =
-        Envelope { target: Some(WORKER.into()), handler: letter.handler, ..letter.envelope };
+    let mut replay = letter.envelope;
+    replay.target = Some(WORKER.into());
+    replay.handler = letter.handler;
     worker.outlet.emit(replay).await.expect("the replay is confirmed");
     given_up(4).await;
     assert_eq!(failing.attempts(0), [1, 2, 1, 2]);

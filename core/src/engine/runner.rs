@@ -14,7 +14,10 @@ use tokio::{sync::mpsc, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Inbound;
-use crate::{HandlerError, Stack, transport::Lease};
+use crate::{
+    HandlerError, Stack,
+    transport::{Lease, panic_text},
+};
 
 pub(super) type Outcome = Result<Bytes, HandlerError>;
 
@@ -184,7 +187,5 @@ pub(super) async fn finish<T>(
 }
 
 fn panicked(panic: &(dyn Any + Send)) -> HandlerError {
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    let text = text.or_else(|| panic.downcast_ref().copied()).unwrap_or("no message");
-    format!("the handler panicked: {text}").into()
+    format!("the handler panicked: {}", panic_text(panic)).into()
 }

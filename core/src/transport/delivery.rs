@@ -1,6 +1,6 @@
 //! A message that was read, and the right to settle it.
 
-use std::{fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
@@ -23,27 +23,54 @@ pub struct Delivery {
     pub takeovers: u32,
     /// Why it does not decode. Push such a delivery as an event; it becomes a dead letter.
     pub defect: Option<Box<str>>,
+    /// Set in place of `defect` if only a later release can read it. The engine reports a stall, and
+    /// holds it until it can give it back. Push it as an event; its envelope may be a stand-in.
+    ///
+    /// Later events with its key and lease wait with it. Give it an empty key if its key is unknown.
+    pub newer_format: bool,
 }
 
 impl Delivery {
     /// A first delivery.
     pub fn new(envelope: impl Into<Arc<Envelope>>, receipt: Receipt) -> Self {
-        Self { envelope: envelope.into(), receipt, progress: None, takeovers: 0, defect: None }
+        Self {
+            envelope: envelope.into(),
+            receipt,
+            progress: None,
+            takeovers: 0,
+            defect: None,
+            newer_format: false,
+        }
     }
 }
 
 /// What has happened to an unsettled event. A transport stores it and gives it back unread.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct Progress {
-    /// Runs that failed.
+    /// The most failed runs that any one handler has had.
     pub attempts: u32,
-    /// Handlers that need not run again.
+    /// Each handler that has failed or finished, under a key that the engine derives from its route.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub handlers: BTreeMap<SmolStr, HandlerProgress>,
+    /// The names of finished handlers, in a record that release 0.1.0 wrote.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub finished: Vec<SmolStr>,
     /// The handler that was started alone and has not come back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub solo: Option<SoloRun>,
+}
+
+/// How far one handler got with an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum HandlerProgress {
+    /// It has failed this many runs.
+    Failed(u32),
+    /// It has succeeded, or its dead letter is written.
+    Finished,
 }
 
 /// The record that tells a message that kills its process from its neighbours.
@@ -57,6 +84,7 @@ pub struct SoloRun {
 
 /// An event that a service gave up on.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct DeadLetter {
     /// The event as it was delivered.
     pub envelope: Envelope,
@@ -68,6 +96,19 @@ pub struct DeadLetter {
     pub attempts: u32,
     /// When the service gave up, in Unix milliseconds.
     pub failed_at: u64,
+}
+
+impl DeadLetter {
+    /// A letter that fails now, for an event that no handler has run for.
+    pub fn new(envelope: Envelope, error: impl Into<String>) -> Self {
+        Self {
+            envelope,
+            handler: None,
+            error: error.into(),
+            attempts: 0,
+            failed_at: Envelope::now(),
+        }
+    }
 }
 
 /// Settles the messages of one batch, stream or partition, each known by a tag.

@@ -54,6 +54,8 @@ pub struct Decoded {
     pub envelope: Envelope,
     /// Why it is no valid message.
     pub defect: Option<Box<str>>,
+    /// Whether the defect is only that its format is newer than this release.
+    pub newer_format: bool,
     /// Where a request's reply goes. Check that it lies within the namespace.
     pub reply_to: Option<SmolStr>,
     /// How long a request's caller would still wait when it was written.
@@ -64,7 +66,9 @@ impl Decoded {
     /// A first delivery of a message that has been on the broker for `age`, by the broker's clock.
     pub fn into_delivery(mut self, receipt: Receipt, age: Duration) -> Delivery {
         self.envelope.deadline = self.timeout.map(|timeout| after(timeout.saturating_sub(age)));
-        Delivery { defect: self.defect, ..Delivery::new(self.envelope, receipt) }
+        let defect = if self.newer_format { None } else { self.defect };
+        let newer_format = self.newer_format;
+        Delivery { defect, newer_format, ..Delivery::new(self.envelope, receipt) }
     }
 }
 
@@ -176,7 +180,8 @@ impl HeaderFormat {
             }
         }
         let timeout = number(own.timeout).map(Duration::from_millis);
-        Decoded { envelope, defect, reply_to: own.text(own.reply_to), timeout }
+        let newer_format = number::<u32>(own.version).is_some_and(|version| version > 1);
+        Decoded { envelope, defect, newer_format, reply_to: own.text(own.reply_to), timeout }
     }
 
     /// Reads a reply and the id of its request, or gives `None` if it names no request.

@@ -11,6 +11,8 @@ mod lease;
 mod operations;
 pub mod peers;
 mod schemes;
+mod stalls;
+mod supervisor;
 mod vitals;
 
 use std::sync::Arc;
@@ -20,12 +22,15 @@ use bytes::Bytes;
 use smol_str::SmolStr;
 
 pub use calls::{PendingCall, PendingCalls};
-pub use delivery::{DeadLetter, Delivery, Progress, Receipt, Settle, SoloRun};
+pub use delivery::{DeadLetter, Delivery, HandlerProgress, Progress, Receipt, Settle, SoloRun};
 pub use feed::{Deliveries, Feed, Lane, Room, RoomWatch};
 pub use header_format::{Decoded, HeaderFormat, RawHeader};
 pub use lease::Lease;
 pub use operations::{Backlog, Operations, ServiceStatus, StoredDeadLetter};
 pub use schemes::{from_registered_scheme, register_scheme, registered_schemes};
+pub use stalls::{Stall, StallGuard, StallKind, Stalls};
+pub use supervisor::Supervisor;
+pub(crate) use supervisor::panic_text;
 pub use vitals::{TransportHealth, Vital, Vitals, persist};
 
 use crate::{
@@ -77,15 +82,16 @@ pub trait MicroserviceTransport: Send + Sync + 'static {
         self.health().problem.map_or(Ok(()), |why| Err(Error::new(ErrorKind::Unavailable, why)))
     }
 
-    /// The event patterns of this service's running replicas, including every replica whose
-    /// `listen` returned before this was called.
+    /// The event patterns that this service's replicas have listened to and that were not removed,
+    /// with those of running replicas first. It covers every `listen` that returned before this call.
     ///
-    /// The engine asks before it skips events, so that a rolling deploy loses none.
+    /// The engine asks before it skips events, so that neither a deploy nor a rollback loses any.
     async fn sibling_patterns(&self) -> Result<Vec<Pattern>> {
         Ok(Vec::new())
     }
 
-    /// Stores `event` where only this service's replicas that listen to `pattern` read it.
+    /// Stores `event` where only this service's replicas that listen to `pattern` read it. While
+    /// none runs, it is kept as long as events that no service subscribes to.
     async fn hand_over(&self, _pattern: &Pattern, _event: Envelope) -> Result<()> {
         Err(Error::new(ErrorKind::Unsupported, "this transport cannot hand events over"))
     }
@@ -141,6 +147,10 @@ pub struct Identity {
     pub settings: Settings,
     /// Where the transport counts trimming and lost data.
     pub counters: Counters,
+    /// Watches the transport's tasks and threads.
+    pub supervisor: Supervisor,
+    /// The replica's work that cannot go on. A transport lists it in its heartbeat, for `status`.
+    pub stalls: Stalls,
 }
 
 impl Identity {
@@ -150,12 +160,20 @@ impl Identity {
         settings.check()?;
         let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
         let replica = smol_str::format_smolstr!("{:016x}", high ^ low);
-        Ok(Self { service: service.into(), replica, settings, counters: Counters::default() })
+        Ok(Self {
+            service: service.into(),
+            stalls: Stalls::new(replica.clone()),
+            replica,
+            settings,
+            counters: Counters::default(),
+            supervisor: Supervisor::default(),
+        })
     }
 }
 
 /// What a replica has handlers for, each once.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Subscriptions {
     /// Event patterns. A transport may deliver other events too; the engine skips them.
     pub events: Vec<Pattern>,
@@ -164,6 +182,11 @@ pub struct Subscriptions {
 }
 
 impl Subscriptions {
+    /// These event patterns and request subjects.
+    pub fn new(events: Vec<Pattern>, requests: Vec<Subject>) -> Self {
+        Self { events, requests }
+    }
+
     /// Whether the replica only sends.
     pub fn is_empty(&self) -> bool {
         self.events.is_empty() && self.requests.is_empty()

@@ -5,7 +5,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 
-use super::DeadLetter;
+use super::{DeadLetter, Stall};
 use crate::{Envelope, Pattern, Result, Subject};
 
 /// A transport's optional second trait. All of it stays within the app's namespace.
@@ -47,6 +47,7 @@ pub trait Operations: Send + Sync {
 
 /// One service as the broker knows it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct ServiceStatus {
     /// Its name.
     pub service: String,
@@ -62,10 +63,13 @@ pub struct ServiceStatus {
     pub backlogs: Vec<Backlog>,
     /// How many dead letters it has.
     pub dead_letters: u64,
+    /// The work that its running replicas cannot go on with.
+    pub stalls: Vec<Stall>,
 }
 
 /// A service's unsettled events in one first segment, its inbox or a hand-over.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Backlog {
     /// The first segment, `(inbox)`, or `(hand-over PATTERN)`.
     pub source: String,
@@ -81,9 +85,17 @@ pub struct Backlog {
 
 /// A dead letter and where it is.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct StoredDeadLetter {
     /// The letter.
     pub letter: DeadLetter,
     /// Its place on the broker, in the transport's own terms.
     pub position: String,
+}
+
+impl StoredDeadLetter {
+    /// The letter at `position`.
+    pub fn new(letter: DeadLetter, position: impl Into<String>) -> Self {
+        Self { letter, position: position.into() }
+    }
 }

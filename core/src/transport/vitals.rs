@@ -13,17 +13,26 @@ const REDIAL: Backoff =
 
 /// Whether a transport works now.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct TransportHealth {
     /// What does not work, or `None` if all does. It holds no secret.
     pub problem: Option<String>,
     /// The latest round trip to the broker.
     pub latency: Option<Duration>,
+    /// Whether one of its loops has died, so that only a restart of the app can help.
+    pub has_failed: bool,
 }
 
 impl TransportHealth {
     /// The health of a transport that has this problem.
     pub fn down(problem: impl Display) -> Self {
-        Self { problem: Some(problem.to_string()), latency: None }
+        Self { problem: Some(problem.to_string()), ..Self::default() }
+    }
+
+    /// The same health, with the latest round trip to the broker.
+    #[must_use]
+    pub fn with_latency(self, latency: impl Into<Option<Duration>>) -> Self {
+        Self { latency: latency.into(), ..self }
     }
 
     /// Whether consuming and replies work.
@@ -34,14 +43,14 @@ impl TransportHealth {
 
 /// The state of each of a transport's loops. Clones share it.
 #[derive(Clone, Debug, Default)]
-pub struct Vitals(Arc<Mutex<Slab<Option<String>>>>);
+pub struct Vitals(Arc<Mutex<Slab<TransportHealth>>>);
 
 impl Vitals {
     /// Registers a loop, which counts as working until it says otherwise.
     pub fn register(&self, name: impl Into<String>) -> Vital {
         Vital {
             vitals: self.clone(),
-            slot: self.0.lock().insert(None),
+            slot: self.0.lock().insert(TransportHealth::default()),
             name: name.into(),
             failures: 0,
         }
@@ -49,12 +58,16 @@ impl Vitals {
 
     /// Ready if every loop works.
     pub fn health(&self) -> TransportHealth {
-        let problem = self.0.lock().iter().find_map(|(_, problem)| problem.clone());
-        TransportHealth { problem, latency: None }
+        let loops = self.0.lock();
+        let troubled = loops.iter().map(|(_, health)| health).filter(|health| !health.is_ready());
+        // A loop that has died matters more than one that keeps trying.
+        troubled.min_by_key(|health| !health.has_failed).cloned().unwrap_or_default()
     }
 }
 
 /// One loop's entry in the [`Vitals`], removed when dropped. Only changes are logged.
+///
+/// If a panic drops it, the entry stays and says that the transport has failed.
 #[derive(Debug)]
 pub struct Vital {
     vitals: Vitals,
@@ -68,7 +81,7 @@ impl Vital {
     pub fn up(&mut self) {
         if std::mem::take(&mut self.failures) > 0 {
             tracing::info!("{} works again", self.name);
-            self.vitals.0.lock()[self.slot] = None;
+            self.vitals.0.lock()[self.slot] = TransportHealth::default();
         }
     }
 
@@ -78,7 +91,8 @@ impl Vital {
             tracing::warn!("{} failed, and keeps trying: {cause}", self.name);
         }
         self.failures = self.failures.saturating_add(1);
-        self.vitals.0.lock()[self.slot] = Some(format!("{}: {cause}", self.name));
+        self.vitals.0.lock()[self.slot] =
+            TransportHealth::down(format_args!("{}: {cause}", self.name));
         REDIAL.wait(self.failures)
     }
 
@@ -94,7 +108,13 @@ impl Vital {
 
 impl Drop for Vital {
     fn drop(&mut self) {
-        self.vitals.0.lock().remove(self.slot);
+        let mut loops = self.vitals.0.lock();
+        if std::thread::panicking() {
+            let health = TransportHealth::down(format_args!("{} panicked", self.name));
+            loops[self.slot] = TransportHealth { has_failed: true, ..health };
+        } else {
+            loops.remove(self.slot);
+        }
     }
 }
 

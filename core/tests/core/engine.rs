@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use postroad_core::{
     ErrorKind, HandlerError, Settings,
     engine::RouteKind::{Event, Request},
-    transport::{Lease, Progress, SoloRun},
+    transport::{Lease, SoloRun},
 };
 use tokio::{
     sync::Semaphore,
@@ -155,7 +155,7 @@ async fn a_backlog_of_suspects_does_not_all_run_alone() {
     let mut suspects: Vec<_> = (0..SUSPECTS).map(|tag| stream.delivery(tag, "a", None)).collect();
     suspects.iter_mut().for_each(|suspect| suspect.takeovers = 2);
     let solo = Some(SoloRun { handler: "0".into(), starts: 2 });
-    suspects[2000].progress = Some(Box::new(Progress { solo, ..Progress::default() }));
+    suspects[2000].progress.get_or_insert_default().solo = solo;
     script.feed().events().push(suspects);
 
     script.settled(SUSPECTS as usize).await;

@@ -84,7 +84,8 @@ proptest! {
         prop_assert_eq!((&read.envelope, read.defect), (&event, None));
 
         let handler = handler.map(Into::into);
-        let letter = DeadLetter { envelope: event, handler, error, attempts: 3, failed_at: 4 };
+        let mut letter = DeadLetter::new(event, error);
+        (letter.handler, letter.attempts, letter.failed_at) = (handler, 3, 4);
         let mut written = Written::default();
         format.write_dead_letter(&letter, written.put());
         prop_assert!(format == HeaderFormat::Binary || written.is_printable());
@@ -103,7 +104,7 @@ proptest! {
 
         let envelope = read.envelope;
         let (key, body) = carried(format, &envelope);
-        let letter = DeadLetter { envelope, handler: None, error: "e".into(), attempts: 0, failed_at: 0 };
+        let letter = DeadLetter::new(envelope, "e");
         let mut written = Written::default();
         format.write_dead_letter(&letter, written.put());
         let stored = format.read_dead_letter(written.iter(), key, body, position).envelope;

@@ -154,9 +154,11 @@ pub struct Stream {
 impl Stream {
     /// A delivery whose payload is its tag.
     pub fn delivery(self: &Arc<Self>, tag: u64, subject: &str, key: Option<u8>) -> Delivery {
-        let envelope = Envelope::new(subject.parse().unwrap(), "".into(), tag.to_string().into());
+        let mut envelope =
+            Envelope::new(subject.parse().unwrap(), "".into(), tag.to_string().into());
         let key = key.map(|key| vec![key].into());
-        Delivery::new(Envelope { key, ..envelope }, Receipt::new(self.clone(), tag))
+        envelope.key = key;
+        Delivery::new(envelope, Receipt::new(self.clone(), tag))
     }
 
     fn settle(&self, tag: u64, how: Settled) {

@@ -112,12 +112,13 @@ fn envelope(row: &PgRow, service: &str) -> Result<Envelope> {
     let misnamed = |error: Error| Error::new(ErrorKind::InvalidTarget, error.message());
     target.map(|target| check_name("target", target).map_err(misnamed)).transpose()?;
     let timestamp = get::<i64>(row, 10)?.unsigned_abs();
-    Ok(Envelope {
-        target: target.map(Into::into),
-        headers: get::<Option<&str>>(row, 3)?.map(headers::decode).transpose()?.unwrap_or_default(),
-        key: text_or_bytes(row, 4)?,
-        ..Envelope::received(id.into(), subject, service.into(), timestamp, text_or_bytes(row, 6)?)
-    })
+    let payload = text_or_bytes(row, 6)?;
+    let mut event = Envelope::received(id.into(), subject, service.into(), timestamp, payload);
+    event.target = target.map(Into::into);
+    event.headers =
+        get::<Option<&str>>(row, 3)?.map(headers::decode).transpose()?.unwrap_or_default();
+    event.key = text_or_bytes(row, 4)?;
+    Ok(event)
 }
 
 /// The value of a text column, or of the `bytea` column after it.

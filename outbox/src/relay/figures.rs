@@ -51,7 +51,7 @@ impl Figures {
             ("outbox_parked", Gauge, parked, "Rows that cannot be sent as they are."),
             ("outbox_lag_seconds", Gauge, lag, "How long the oldest pending row has waited."),
         ];
-        figures.map(|(name, kind, value, help)| Measurement { name, help, kind, value }).into()
+        figures.map(|(name, kind, value, help)| Measurement::new(name, help, kind, value)).into()
     }
 }
 

@@ -38,7 +38,15 @@ fn offer(ledger: &mut Ledger, offset: i64, stored: &mut Bookmark) -> Admission {
 }
 
 fn attempts(attempts: u32) -> Progress {
-    Progress { attempts, ..Progress::default() }
+    let mut progress = Progress::default();
+    progress.attempts = attempts;
+    progress
+}
+
+fn run_alone(solo: Option<SoloRun>) -> Progress {
+    let mut progress = Progress::default();
+    progress.solo = solo;
+    progress
 }
 
 #[derive(Clone, Debug)]
@@ -163,7 +171,7 @@ fn the_metadata_fits_however_the_unsettled_records_are_spread() {
         assert!(unsettled.len() > 900, "only {} of every {period} wait", unsettled.len());
         let last = *unsettled.last().unwrap();
         let solo = Some(SoloRun { handler: "kills".into(), starts: 1 });
-        ledger.note(last, Progress { solo: solo.clone(), ..Progress::default() });
+        ledger.note(last, run_alone(solo.clone()));
         let stored = commit(&mut ledger);
         assert_eq!(stored.unsettled, unsettled);
         assert_eq!(stored.progress[&last].solo, solo);
@@ -219,12 +227,12 @@ fn a_holder_that_lives_has_not_died_of_the_record_that_it_ran_alone() {
     for (starts, left) in [(1, None), (2, alone(1))] {
         let mut ledger = open(Bookmark::at(0), "cut off");
         ledger.admit(0);
-        ledger.note(0, Progress { solo: alone(starts), ..Progress::default() });
+        ledger.note(0, run_alone(alone(starts)));
         let held = commit(&mut ledger);
         let mut excused = held.clone();
         excused.excuse_holder();
         for mut next in [open(held, "cut off"), open(excused, "another")] {
-            let progress = Some(Box::new(Progress { solo: left.clone(), ..Progress::default() }));
+            let progress = Some(Box::new(run_alone(left.clone())));
             assert_eq!(next.admit(0), Admission::Deliver { takeovers: 0, progress });
         }
     }

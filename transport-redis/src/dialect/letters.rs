@@ -82,15 +82,16 @@ pub(crate) async fn write(
 
 /// For an event whose entry was trimmed, or was never the peers'.
 fn rewrite(hub: &Hub, system: System, peer: &dyn Peer, event: &Envelope) -> Fields {
-    let target = (system == System::BunSane).then(|| hub.identity.service.clone());
-    let bare = Envelope { target, ..event.clone() };
+    let mut bare = event.clone();
+    bare.target = (system == System::BunSane).then(|| hub.identity.service.clone());
     match system {
         // Written as a message, bytes that failed the check of their signature would get a good one.
         _ if event.is_undecodable() => None,
         System::BunSane => peer.write_event(&bare, true).ok(),
         // Asena's payload may be any text, though we send only JSON.
         System::Asena => {
-            let fields = peer.write_event(&Envelope { payload: Some(Bytes::new()), ..bare }, true);
+            bare.payload = Some(Bytes::new());
+            let fields = peer.write_event(&bare, true);
             let with_payload = |(name, value): (Vec<u8>, Bytes)| match &name[..] {
                 b"d" => (name, event.body().clone()),
                 _ => (name, value),
@@ -123,11 +124,10 @@ pub(crate) fn read(
         Err(_) => wire::undecodable(&entry, entry.id.into()),
     };
     let unrecorded = || format!("{system:?} does not record the error");
-    Some(DeadLetter {
-        envelope,
-        handler: letter.text(HANDLER).map(SmolStr::new),
-        error: letter.text(ERROR).map_or_else(unrecorded, String::from),
-        attempts: letter.number(ATTEMPTS).unwrap_or(0),
-        failed_at: letter.number(system.notes()[1]).unwrap_or(letter.id.millis),
-    })
+    let error = letter.text(ERROR).map_or_else(unrecorded, String::from);
+    let mut read = DeadLetter::new(envelope, error);
+    read.handler = letter.text(HANDLER).map(SmolStr::new);
+    read.attempts = letter.number(ATTEMPTS).unwrap_or(0);
+    read.failed_at = letter.number(system.notes()[1]).unwrap_or(letter.id.millis);
+    Some(read)
 }

@@ -61,7 +61,7 @@ impl Operations for RedisTransport {
                         None => wire::decode_dead_letter(&entry, &key),
                         Some(dialect) => letters::read(dialect, &entry, &service)?,
                     };
-                    Some(Ok(StoredDeadLetter { letter, position: entry.id.to_string() }))
+                    Some(Ok(StoredDeadLetter::new(letter, entry.id.to_string())))
                 });
                 Ok(Some((stream::iter(letters), next)))
             }

@@ -70,15 +70,15 @@ async fn of_service(
         backlogs.push(backlog(hub, family, service, is_read));
     }
     let dead_letters = hub.names.dead_letters(service);
-    Ok(ServiceStatus {
-        service: service.into(),
-        replicas: running.into_keys().chain(peers).collect(),
-        patterns: patterns.to_vec(),
-        live_patterns,
-        requests: requests.into_iter().collect(),
-        backlogs: stream::iter(backlogs).buffered(8).try_collect().await?,
-        dead_letters: hub.servers.query(&dead_letters, command!("XLEN", &dead_letters)).await?,
-    })
+    let mut status = ServiceStatus::default();
+    status.service = service.into();
+    status.replicas = running.into_keys().chain(peers).collect();
+    status.patterns = patterns.to_vec();
+    status.live_patterns = live_patterns;
+    status.requests = requests.into_iter().collect();
+    status.backlogs = stream::iter(backlogs).buffered(8).try_collect().await?;
+    status.dead_letters = hub.servers.query(&dead_letters, command!("XLEN", &dead_letters)).await?;
+    Ok(status)
 }
 
 async fn backlog(hub: &Hub, family: &Family, service: &str, is_read: bool) -> Result<Backlog> {
@@ -86,11 +86,16 @@ async fn backlog(hub: &Hub, family: &Family, service: &str, is_read: bool) -> Re
     let streams = keys.all_streams(registry::shard_count(hub, family, 0).await?);
     let (unread, in_hand, age): (u64, u64, Option<u64>) =
         hub.servers.query(keys.stream(), script::call("backlog", streams, service)).await?;
-    let source = match family {
+    let mut backlog = Backlog::default();
+    backlog.source = match family {
         Family::Segment(segment) => segment.to_string(),
         Family::Inbox(_) => "(inbox)".into(),
         Family::Fleet => "(fleet)".into(),
         Family::HandOver(_, pattern) => format!("(hand-over {pattern})"),
     };
-    Ok(Backlog { source, unread, in_hand, age: age.map(Duration::from_millis), is_read })
+    backlog.unread = unread;
+    backlog.in_hand = in_hand;
+    backlog.age = age.map(Duration::from_millis);
+    backlog.is_read = is_read;
+    Ok(backlog)
 }

@@ -53,8 +53,8 @@ proptest! {
             }
         }
         for envelope in events {
-            let letter =
-                DeadLetter { envelope, handler: None, error: "e".into(), attempts: 1, failed_at: 2 };
+            let mut letter = DeadLetter::new(envelope, "e");
+            (letter.attempts, letter.failed_at) = (1, 2);
             let fields = encode_dead_letter(&letter).into_iter();
             let fields = fields.map(|(name, value)| (name.into(), value.into())).collect();
             prop_assert_eq!(decode_dead_letter(&Entry { id: entry.id, fields }, "s"), letter);

@@ -93,11 +93,10 @@ pub(crate) fn encode_dead_letter(letter: &DeadLetter) -> Vec<(&'static str, Vec<
 pub(crate) fn decode_dead_letter(entry: &Entry, stream: &str) -> DeadLetter {
     let batch = entry.field(BATCH).cloned().unwrap_or_else(Bytes::new);
     let event = batch::decode_messages(batch, None).ok().and_then(|mut events| events.pop());
-    DeadLetter {
-        envelope: event.unwrap_or_else(|| undecodable(entry, entry.message_id(stream))),
-        handler: entry.text("handler").filter(|name| !name.is_empty()).map(SmolStr::new),
-        error: entry.text("error").unwrap_or_default().into(),
-        attempts: entry.number("attempts").unwrap_or(0),
-        failed_at: entry.number("failed_at").unwrap_or(entry.id.millis),
-    }
+    let event = event.unwrap_or_else(|| undecodable(entry, entry.message_id(stream)));
+    let mut letter = DeadLetter::new(event, entry.text("error").unwrap_or_default());
+    letter.handler = entry.text("handler").filter(|name| !name.is_empty()).map(SmolStr::new);
+    letter.attempts = entry.number("attempts").unwrap_or(0);
+    letter.failed_at = entry.number("failed_at").unwrap_or(entry.id.millis);
+    letter
 }

@@ -46,13 +46,22 @@ impl Strays {
 impl Dispatcher {
     pub(super) fn take_in(&mut self, batch: Vec<Delivery>) {
         self.wiring.outlet.identity().counters.add(Counter::EventsReceived, batch.len() as u64);
-        for Delivery { envelope, receipt, progress, takeovers, defect } in batch {
+        for Delivery { envelope, receipt, progress, takeovers, defect, newer_format } in batch {
             if takeovers > 0 {
                 self.count(Counter::Takeovers);
             }
             let size = envelope.size();
-            let is_wanted =
-                defect.is_none() && !self.patterns.matching(&envelope.subject).is_empty();
+            let is_unreadable = match &envelope.key {
+                Some(key) if newer_format => {
+                    self.blocked_keys.block(receipt.lease(), key);
+                    true
+                }
+                Some(key) => self.blocked_keys.contains(receipt.lease(), key),
+                None => newer_format,
+            };
+            let is_wanted = !is_unreadable
+                && defect.is_none()
+                && !self.patterns.matching(&envelope.subject).is_empty();
             let key = envelope.key.as_ref().filter(|_| is_wanted);
             let key =
                 key.map(|key| self.key_hasher.hash_one((envelope.subject.first_segment(), key)));
@@ -70,6 +79,10 @@ impl Dispatcher {
                 is_waiting: false,
                 is_unfinished: false,
             });
+            if is_unreadable {
+                self.hold_for_newer_replica(id);
+                continue;
+            }
             if let Some(defect) = defect {
                 let job = self.add_job(id, None);
                 self.write_dead_letter(job, format!("the message does not decode: {defect}"));

@@ -33,7 +33,7 @@ impl Dispatcher {
     }
 
     /// An event with no busy job counts as waiting.
-    fn set_stage(&mut self, id: JobId, stage: Stage) {
+    pub(super) fn set_stage(&mut self, id: JobId, stage: Stage) {
         let job = &mut self.jobs[id];
         let event = &mut self.events[job.event];
         event.busy_jobs += u32::from(stage.is_busy());

@@ -6,6 +6,7 @@
 mod intake;
 mod jobs;
 mod solo;
+mod unreadable;
 mod waiting;
 
 use std::{
@@ -25,9 +26,10 @@ use super::{
 };
 use crate::{
     Counter, Envelope, Pattern, PatternSet,
-    transport::{Lane, Progress, Receipt, Room},
+    transport::{Lane, Progress, Receipt, Room, StallGuard},
 };
 use intake::Strays;
+use unreadable::BlockedKeys;
 use waiting::Waiting;
 
 type EventId = usize;
@@ -66,6 +68,10 @@ enum Stage {
     BackingOff,
     /// A dead letter or a hand-over is being written.
     Writing(Task),
+    /// The event waits for a replica that can read it.
+    Unreadable {
+        _stall: StallGuard,
+    },
 }
 
 struct Handler {
@@ -115,6 +121,7 @@ struct Dispatcher {
     innocents: usize,
     solo_turn: SoloTurn,
     strays: Strays,
+    blocked_keys: BlockedKeys,
     read_ahead: ReadAhead,
     waiting: Waiting,
     /// Jobs that have a task.
@@ -215,6 +222,7 @@ impl Dispatcher {
             innocents: 0,
             solo_turn,
             strays: Strays::default(),
+            blocked_keys: BlockedKeys::default(),
             tasks: 0,
             stopping: false,
             reported_in_hand: 0,
@@ -325,6 +333,7 @@ impl Dispatcher {
         self.suspects.retain(|&job| jobs.contains(job));
         self.retries.retain(|&(_, job)| jobs.contains(job));
         self.sweep_strays(now);
+        self.blocked_keys.forget_given_up();
         if self.stopping {
             self.strays.abort();
             self.handlers.iter().for_each(|handler| handler.route.stopping.cancel());

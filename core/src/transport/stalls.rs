@@ -1,0 +1,132 @@
+//! Work that cannot go on, though the replica itself is well.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use crate::Envelope;
+
+/// Stalls travel in heartbeats, which must stay small.
+const MAX_DETAIL_LEN: usize = 400;
+
+/// Why work cannot go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum StallKind {
+    /// The broker does not take a dead letter, so its event stays and holds its key.
+    DeadLetter,
+    /// The broker does not take an event that is for a replica with other handlers.
+    HandOver,
+    /// The broker does not record the start of an event that may be poison, so no other starts.
+    Progress,
+    /// So many events wait on retries or keys that reading is paused.
+    WaitingLimit,
+    /// A message is in a newer format, and waits for a replica that can read it.
+    NewerFormat,
+    /// A transport's own reason, or a kind that only a later release knows.
+    #[serde(other)]
+    Other,
+}
+
+impl StallKind {
+    /// Every kind.
+    pub const ALL: &[Self] = &[
+        Self::DeadLetter,
+        Self::HandOver,
+        Self::Progress,
+        Self::WaitingLimit,
+        Self::NewerFormat,
+        Self::Other,
+    ];
+
+    /// Its name in metrics and JSON, such as `dead_letter`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::DeadLetter => "dead_letter",
+            Self::HandOver => "hand_over",
+            Self::Progress => "progress",
+            Self::WaitingLimit => "waiting_limit",
+            Self::NewerFormat => "newer_format",
+            Self::Other => "other",
+        }
+    }
+}
+
+/// All of one replica's work that cannot go on for one kind of reason.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Stall {
+    /// The kind of reason.
+    pub kind: StallKind,
+    /// The latest reason of that kind, for people.
+    pub detail: String,
+    /// How many events, writes or streams are stalled.
+    pub count: u64,
+    /// When the stall began, in Unix milliseconds by the replica's clock.
+    pub since: u64,
+    /// The id of the replica.
+    pub replica: String,
+}
+
+/// The stalls of one replica. Clones share them.
+///
+/// Health, `status` and the metrics name them. They leave the app ready, since a restart would not help.
+#[derive(Clone, Debug)]
+pub struct Stalls {
+    replica: SmolStr,
+    by_kind: Arc<Mutex<BTreeMap<StallKind, Stall>>>,
+}
+
+impl Stalls {
+    pub(super) fn new(replica: SmolStr) -> Self {
+        Self { replica, by_kind: Arc::default() }
+    }
+
+    /// Reports a piece of work as stalled, until the guard is dropped. `detail` must hold no secret.
+    ///
+    /// The first of a kind is logged, and so is the end of the last.
+    pub fn raise(&self, kind: StallKind, detail: impl fmt::Display) -> StallGuard {
+        let mut detail = detail.to_string();
+        detail.truncate(detail.floor_char_boundary(MAX_DETAIL_LEN));
+        let mut by_kind = self.by_kind.lock();
+        if let Some(stall) = by_kind.get_mut(&kind) {
+            stall.count += 1;
+            stall.detail = detail;
+        } else {
+            let (since, replica) = (Envelope::now(), self.replica.to_string());
+            by_kind.insert(kind, Stall { kind, detail: detail.clone(), count: 1, since, replica });
+            drop(by_kind);
+            tracing::warn!(kind = kind.name(), detail, "work is stalled");
+        }
+        StallGuard { stalls: self.clone(), kind }
+    }
+
+    /// What is stalled now: at most one entry for each kind.
+    pub fn list(&self) -> Vec<Stall> {
+        self.by_kind.lock().values().cloned().collect()
+    }
+}
+
+/// Keeps one piece of work among the [`Stalls`].
+#[derive(Debug)]
+#[must_use = "the stall ends when this is dropped"]
+pub struct StallGuard {
+    stalls: Stalls,
+    kind: StallKind,
+}
+
+impl Drop for StallGuard {
+    fn drop(&mut self) {
+        let mut by_kind = self.stalls.by_kind.lock();
+        let Some(stall) = by_kind.get_mut(&self.kind) else { return };
+        stall.count -= 1;
+        if stall.count == 0 {
+            by_kind.remove(&self.kind);
+            drop(by_kind);
+            tracing::info!(kind = self.kind.name(), "a stall has ended");
+        }
+    }
+}
