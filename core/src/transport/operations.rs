@@ -11,8 +11,16 @@ use crate::{Envelope, Pattern, Result, Subject};
 /// A transport's optional second trait. All of it stays within the app's namespace.
 #[async_trait]
 pub trait Operations: Send + Sync {
-    /// Every service that has listened and was not removed, or only the named one.
+    /// Every service that has listened and was not removed, or only the named one. One that has
+    /// never listened is included while events that were sent with `to` wait for it.
     async fn status(&self, service: Option<&str>) -> Result<Vec<ServiceStatus>>;
+
+    /// Whether events that were sent with `to` wait for `service`, though it has never listened.
+    ///
+    /// A sender asks after its first event to a service, and again now and then while this is true.
+    async fn is_unknown_target(&self, _service: &str) -> Result<bool> {
+        Ok(false)
+    }
 
     /// Events that match and are emitted after this returns. It takes them from nobody, and leaves
     /// nothing on the broker.
