@@ -41,6 +41,34 @@ struct Network {
     links: Vec<Weak<Link>>,
     new_links: Flow,
     delay: Duration,
+    throttle: Option<Throttle>,
+    /// Pairs of equal length: what the server says, and what the client gets in its place.
+    replacements: Vec<(Vec<u8>, Vec<u8>)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Direction {
+    ToServer,
+    ToClient,
+}
+
+/// A slow link, which all connections share.
+#[derive(Debug)]
+struct Throttle {
+    bytes_per_second: u32,
+    /// For each direction, when the link will have carried all that it was given.
+    free_at: [Instant; 2],
+}
+
+impl Throttle {
+    /// Gives the link `length` bytes, and returns when they will have passed.
+    fn carry(&mut self, direction: Direction, length: usize) -> Instant {
+        let free_at = &mut self.free_at[direction as usize];
+        // Timers are late by a few milliseconds, which would otherwise make the link slower.
+        let start = (*free_at).max(Instant::now() - Duration::from_millis(20));
+        *free_at = start + Duration::from_secs(length as u64) / self.bytes_per_second;
+        *free_at
+    }
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq)]
@@ -120,9 +148,23 @@ impl Proxy {
         self.network.lock().delay = delay;
     }
 
+    /// Passes at most `bytes_per_second` in each direction, over all connections together, until healed.
+    pub fn throttle(&self, bytes_per_second: u32) {
+        assert!(bytes_per_second > 0, "use `silence` for a link that passes nothing");
+        self.network.lock().throttle =
+            Some(Throttle { bytes_per_second, free_at: [Instant::now(); 2] });
+    }
+
+    /// Gives clients `to` wherever one read from the server holds `from`, which is as long.
+    pub(crate) fn replace_in_replies(&self, from: String, to: String) {
+        assert_eq!(from.len(), to.len());
+        self.network.lock().replacements.push((from.into(), to.into()));
+    }
+
     /// Ends every fault. Silenced connections deliver what they held back, as TCP does after a partition.
     pub fn heal(&self) {
         self.network.lock().new_links = Flow::Open;
+        self.network.lock().throttle = None;
         self.delay(Duration::ZERO);
         self.set_flow(Flow::Open, |_| true);
         self.acceptor.lock().get_or_insert_with(|| self.listen());
@@ -211,8 +253,8 @@ impl Link {
         server.set_nodelay(true)?;
         let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
         let (up, down) = tokio::join!(
-            self.pump(from_client, to_server, |bytes| self.remember(bytes)),
-            self.pump(from_server, to_client, |_| {})
+            self.pump(from_client, to_server, Direction::ToServer),
+            self.pump(from_server, to_client, Direction::ToClient)
         );
         up.and(down)
     }
@@ -222,13 +264,16 @@ impl Link {
         &self,
         mut from: ReadHalf<'_>,
         mut to: WriteHalf<'_>,
-        observe: impl Fn(&[u8]),
+        direction: Direction,
     ) -> io::Result<()> {
         let (queue, mut queued) = mpsc::channel(1024);
         let read = async move {
             let mut buffer = vec![0; 16 * 1024];
             while let Ok(length @ 1..) = from.read(&mut buffer).await {
-                observe(&buffer[..length]);
+                match direction {
+                    Direction::ToServer => self.remember(&buffer[..length]),
+                    Direction::ToClient => self.replace(&mut buffer[..length]),
+                }
                 let due = Instant::now() + self.network.lock().delay;
                 queue.send((due, buffer[..length].to_vec())).await.map_err(io::Error::other)?;
             }
@@ -240,6 +285,9 @@ impl Link {
                 if due > Instant::now() {
                     sleep_until(due).await;
                 }
+                if let Some(passed) = self.carry(direction, bytes.len()) {
+                    sleep_until(passed).await;
+                }
                 self.until(Flow::Open).await;
                 to.write_all(&bytes).await?;
             }
@@ -247,6 +295,18 @@ impl Link {
             to.shutdown().await
         };
         tokio::try_join!(read, write).map(drop)
+    }
+
+    fn carry(&self, direction: Direction, length: usize) -> Option<Instant> {
+        Some(self.network.lock().throttle.as_mut()?.carry(direction, length))
+    }
+
+    fn replace(&self, bytes: &mut [u8]) {
+        for (from, to) in &self.network.lock().replacements {
+            while let Some(at) = bytes.windows(from.len()).position(|window| window == from) {
+                bytes[at..at + to.len()].copy_from_slice(to);
+            }
+        }
     }
 
     fn remember(&self, bytes: &[u8]) {

@@ -2,8 +2,11 @@ mod cluster;
 mod sentinel;
 
 use std::ffi::OsStr;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 pub use cluster::{RedisCluster, SlotMove};
 pub use sentinel::RedisSentinel;
@@ -110,6 +113,17 @@ impl Redis {
 
     fn expect_ok(&self, args: &[&str]) {
         assert_eq!(self.cli(args), "OK", "reply to {args:?}");
+    }
+
+    /// Whether it is neither down nor frozen. `redis-cli` would wait for a frozen server for ever.
+    fn answers(&self) -> bool {
+        let ping = || {
+            let mut socket = TcpStream::connect(self.address())?;
+            socket.set_read_timeout(Some(Duration::from_secs(1)))?;
+            socket.write_all(b"PING\r\n")?;
+            socket.read_exact(&mut [0])
+        };
+        ping().is_ok()
     }
 
     fn is_running(&self) -> bool {
