@@ -10,6 +10,13 @@ groups:
         annotations:
           summary: "A replica of {{ $labels.service }} is not ready"
 
+      - alert: PostroadStalled
+        expr: max by (service, transport, kind) (postroad_stalled) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "Work of {{ $labels.service }} cannot go on: {{ $labels.kind }}"
+
       - alert: PostroadBreakerTripping
         expr: sum by (service, transport) (increase(postroad_breaker_trips_total[15m])) >= 3
         labels: { severity: warning }
@@ -17,7 +24,13 @@ groups:
           summary: "Writes of {{ $labels.service }} to {{ $labels.transport }} keep failing"
 
       - alert: PostroadDataLost
-        expr: sum by (service, transport) (increase(postroad_data_losses_total[1h])) > 0
+        # A loss during a start is in the series' first value, which `increase` does not see.
+        expr: |
+          sum by (service, transport) (
+            increase(postroad_data_losses_total[1h]) > 0
+              or (postroad_data_losses_total > 0 unless last_over_time(postroad_data_losses_total[1h] offset 1h))
+              or (postroad_data_losses_total > 0 and ignoring (transport) postroad_uptime_seconds < 3600)
+          )
         labels: { severity: critical }
         annotations:
           summary: "The broker has lost events of {{ $labels.service }}"
@@ -76,10 +89,14 @@ groups:
           summary: "Replicas of {{ $labels.service }} keep dying with work in hand"
 
       - alert: PostroadUnsubscribedTrimmed
-        expr: sum by (service, transport) (increase(postroad_unsubscribed_trimmed_total[1h])) > 0
+        expr: |
+          sum by (service, transport) (
+            increase(postroad_unsubscribed_trimmed_total[1h]) > 0
+              or (postroad_unsubscribed_trimmed_total > 0 unless last_over_time(postroad_unsubscribed_trimmed_total[1h] offset 1h))
+          )
         labels: { severity: warning }
         annotations:
-          summary: "Events of {{ $labels.service }} that nobody subscribes to were trimmed"
+          summary: "Events of {{ $labels.service }} that nobody reads were trimmed"
 
       - alert: PostroadOutboxLag
         expr: max by (service) (postroad_outbox_lag_seconds) > 60

@@ -9,7 +9,7 @@ use postroad_core::{
 use serde::Serialize;
 
 /// Where an app is between its start and its stop.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Lifecycle {

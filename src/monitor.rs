@@ -2,10 +2,11 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
+use futures::{StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
 use postroad_core::{
     Component, Error, ErrorKind, Measurement, Outlet,
-    transport::{Stall, TransportHealth},
+    transport::{Stall, Supervisor, TransportHealth},
 };
 use postroad_interceptors::{BreakerState, BreakerStatus, CircuitBreaker};
 use tokio::{sync::watch, time::Instant};
@@ -13,6 +14,7 @@ use tokio::{sync::watch, time::Instant};
 use crate::{Health, Lifecycle, metrics::BacklogMetrics};
 
 const BACKLOG_POLL: Duration = Duration::from_secs(5);
+const FAILURE_POLL: Duration = Duration::from_secs(1);
 
 /// Watches an app from elsewhere, also while it stops. It is cheap to clone, and answers from memory.
 #[derive(Clone)]
@@ -98,6 +100,28 @@ impl Monitor {
         Health { lifecycle, transports: transports.collect(), stalls, failure: self.failure() }
     }
 
+    /// Waits until a task or thread of the app has died, and gives the cause. The app then gives up
+    /// its work, and only a restart helps.
+    pub async fn failed(&self) -> Error {
+        loop {
+            if let Some(failure) = self.failure() {
+                return failure;
+            }
+            // A transport that does not use the supervisor reports only through its health.
+            let _ = tokio::time::timeout(FAILURE_POLL, self.task_died()).await;
+        }
+    }
+
+    /// Waits until a transport's supervisor reports a failure.
+    pub(crate) async fn task_died(&self) {
+        let supervisors =
+            self.transports().iter().map(|watched| &watched.outlet.identity().supervisor);
+        let mut failures: FuturesUnordered<_> = supervisors.map(Supervisor::failed).collect();
+        if failures.next().await.is_none() {
+            std::future::pending().await
+        }
+    }
+
     pub(crate) fn failure(&self) -> Option<Error> {
         self.transports().iter().find_map(Watched::failure)
     }
@@ -113,7 +137,9 @@ impl Monitor {
     }
 
     pub(crate) fn enter(&self, lifecycle: Lifecycle) {
-        *self.0.lifecycle.lock() = lifecycle;
+        let mut present = self.0.lifecycle.lock();
+        // An app that has stopped by itself may still be asked to.
+        *present = lifecycle.max(*present);
     }
 
     pub(crate) fn transports(&self) -> &[Watched] {

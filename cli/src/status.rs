@@ -1,9 +1,12 @@
 //! `postroad status`.
 
-use std::fmt::Display;
+use std::{fmt::Display, time::Duration};
 
 use clap::Args;
-use postroad::transport::{Backlog, ServiceStatus};
+use postroad::{
+    Envelope,
+    transport::{Backlog, ServiceStatus, Stall},
+};
 use serde_json::{Value, json};
 
 use crate::{
@@ -71,6 +74,7 @@ fn as_json(status: &ServiceStatus) -> Value {
         "in_hand": total(status, |backlog| backlog.in_hand),
         "dead_letters": status.dead_letters,
         "backlogs": status.backlogs.iter().map(backlog).collect::<Vec<_>>(),
+        "stalls": status.stalls,
     })
 }
 
@@ -103,6 +107,13 @@ fn as_table(services: &[ServiceStatus]) -> String {
             let mut row: [String; 7] = Default::default();
             row[6] = route;
             table.push(row);
+        }
+        for Stall { replica, detail, since, .. } in &status.stalls {
+            let lasted = age(Duration::from_millis(Envelope::now().saturating_sub(*since)));
+            let service = &status.service;
+            table.note(&format!(
+                "warning: replica {replica} of {service} has had a stall for {lasted}: {detail}"
+            ));
         }
         for Backlog { source, unread, in_hand, is_read, .. } in &status.backlogs {
             if !is_read && unread + in_hand > 0 {

@@ -35,7 +35,7 @@ guarantees! {
     Poison = 5: "A message that kills its process ends as a dead letter; its neighbours do not.",
     KeyOrder = 6: "Events with one key are handled one at a time, in order, while others go on.",
     History = 7: "A first start reads the history, and nothing unhandled is trimmed.",
-    RollingDeploy = 8: "A rolling deploy loses nothing.",
+    RollingDeploy = 8: "Neither a rolling deploy nor a rollback loses anything.",
     Calls = 9: "A call runs on one replica, only while its caller waits, and gets its own answer.",
     Isolation = 10: "Slow events never delay calls, and a full request route never starves another.",
     BoundedMemory = 11: "The backlog stays in the broker.",
@@ -44,6 +44,8 @@ guarantees! {
     NoIdleConsumer = 14: "With no handlers, `listen` starts no consumer and creates no group.",
     NoLeftovers = 15: "Nothing is left behind.",
     Secrets = 16: "Secrets stay out of errors and health output.",
+    HonestHealth = 17: "No user code ends a task, and work that cannot go on is named.",
+    Waiting = 20: "Waiting is not failing.",
 }
 
 /// A failed case.

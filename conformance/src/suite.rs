@@ -124,12 +124,19 @@ groups! { $
         end_in_one_dead_letter: Retry,
         skip_a_payload_that_does_not_decode: Retry,
         run_only_the_handler_that_failed: Retry,
+        outlast_an_error_that_panics: HonestHealth,
+        are_not_spent_on_waiting: Waiting,
     }
     stops plain {
         repeat_nothing_and_keep_the_backlog: CleanStop,
         finish_or_release_what_is_in_hand: CleanStop,
     }
-    progress plain { survives_a_clean_stop: CleanStop, }
+    progress plain {
+        survives_a_clean_stop: CleanStop,
+        counts_attempts_for_each_handler: Retry,
+        never_passes_to_another_handler: Retry,
+        tells_of_a_run_that_was_cut_off: Takeover,
+    }
     history plain { is_read_at_the_first_start: History, }
     start_from_now plain { skips_the_history_only_once: History, }
     fan_out plain {
@@ -180,11 +187,21 @@ groups! { $
     fencing plain { cancels_the_work_of_a_replica_that_was_frozen: Takeover, }
     poison plain {
         alone_becomes_a_dead_letter: Poison,
+        tells_of_a_run_before_a_crash: Takeover,
         does_not_reset_attempts: Retry,
     }
     rolling_deploy plain {
         loses_no_event_of_a_new_handler: RollingDeploy,
         loses_no_addressed_event: RollingDeploy,
+    }
+    rollback plain {
+        keeps_events_until_their_pattern_runs: RollingDeploy,
+        keeps_nothing_for_a_removed_pattern: RollingDeploy,
+        keeps_the_progress_of_what_it_sets_aside: Retry,
+    }
+    stalls plain {
+        show_in_the_status_and_leave_the_replica_ready: HonestHealth,
+        come_from_a_misspelt_target: HonestHealth,
     }
     operations plain {
         report_status: Operations,

@@ -45,6 +45,15 @@ impl Context {
         self.0.attempt()
     }
 
+    /// Whether this handler may have run for this message before, in part or to its end.
+    ///
+    /// It is true after a failed attempt, a replica's death, a run that a stop cut off, and in the
+    /// replay of a dead letter. It cannot know that a sender has emitted one event twice, so
+    /// deduplicate by [`id`](Self::id) wherever a repeat would do harm.
+    pub fn is_redelivery(&self) -> bool {
+        self.0.is_redelivery()
+    }
+
     /// The event's key, if it has one that is text.
     pub fn key(&self) -> Option<&str> {
         str::from_utf8(self.key_bytes()?).ok()

@@ -31,9 +31,9 @@ pub enum Counter {
     EventsHandled,
     /// Runs of an event handler that failed.
     EventFailures,
-    /// Events that no running replica has a handler for.
+    /// Events that match no pattern that the service has recorded.
     EventsSkipped,
-    /// Events passed to a replica that has a handler for them.
+    /// Events set aside for a replica that has a handler for them.
     EventsHandedOver,
     /// Failed runs that will be tried again.
     Retries,
@@ -47,7 +47,7 @@ pub enum Counter {
     RequestsExpired,
     /// Messages taken over from a dead replica.
     Takeovers,
-    /// Events trimmed from a stream that no service subscribes to.
+    /// Events trimmed that no service subscribes to, or that waited for a pattern with no replica.
     UnsubscribedTrimmed,
     /// Times that the broker was found to have lost data.
     DataLosses,

@@ -5,7 +5,13 @@ use std::fmt;
 use serde_json::Value;
 use tower::BoxError;
 
-use crate::{Error, ErrorKind};
+use crate::{
+    Error, ErrorKind,
+    panics::{self, SafeDrop},
+};
+
+/// An error can be its own source, by mistake.
+const MOST_SOURCES: usize = 32;
 
 /// Why a handler failed.
 ///
@@ -23,7 +29,7 @@ struct Failure {
 #[derive(Debug)]
 enum Cause {
     Public(Error),
-    Private(BoxError),
+    Private(SafeDrop<BoxError>),
 }
 
 impl HandlerError {
@@ -82,7 +88,10 @@ impl HandlerError {
 
 impl<E: Into<BoxError>> From<E> for HandlerError {
     fn from(error: E) -> Self {
-        error.into().downcast().map_or_else(|other| Self::of(Cause::Private(other)), Self)
+        error
+            .into()
+            .downcast()
+            .map_or_else(|other| Self::of(Cause::Private(SafeDrop(Some(other)))), Self)
     }
 }
 
@@ -90,13 +99,25 @@ impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.cause {
             Cause::Public(error) => error.fmt(f),
-            Cause::Private(error) => {
-                error.fmt(f)?;
-                std::iter::successors(error.source(), |cause| cause.source())
-                    .try_for_each(|cause| write!(f, ": {cause}"))
-            }
+            Cause::Private(SafeDrop(None)) => Ok(()),
+            Cause::Private(SafeDrop(Some(error))) => match panics::catch(|| describe(&**error)) {
+                Ok(text) => f.write_str(&text),
+                Err(panic) => write!(f, "the handler's error panicked as it was printed: {panic}"),
+            },
         }
     }
+}
+
+/// The error's text, followed by what its sources add to that.
+fn describe(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut text = error.to_string();
+    for source in std::iter::successors(error.source(), |cause| cause.source()).take(MOST_SOURCES) {
+        let cause = source.to_string();
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
 }
 
 impl std::error::Error for Failure {}

@@ -38,6 +38,8 @@ impl Headers {
     pub const MAX_SIZE: usize = 64 * 1024;
     /// Names that begin so carry the envelope on some brokers, and are refused on all.
     pub const RESERVED_PREFIX: &str = "postroad-";
+    /// Carries an event's progress through a hand-over. No handler sees it.
+    pub(crate) const PROGRESS: &str = "postroad-progress";
 
     /// No headers.
     pub fn new() -> Self {

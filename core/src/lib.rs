@@ -17,6 +17,7 @@ mod extract;
 mod handler_error;
 mod headers;
 mod message_id;
+mod panics;
 mod pattern;
 mod settings;
 mod stack;

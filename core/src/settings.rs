@@ -98,6 +98,7 @@ pub(crate) fn require(holds: bool, rule: &str) -> Result<()> {
 
 /// How often a handler runs for one event. A number converts into it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Attempts {
     /// This many runs, then a dead letter.
     AtMost(u32),
@@ -112,6 +113,14 @@ impl From<u32> for Attempts {
 }
 
 impl Attempts {
+    /// The number of runs, or 0 for no limit.
+    pub(crate) fn limit(self) -> u32 {
+        match self {
+            Self::AtMost(limit) => limit,
+            Self::Unlimited => 0,
+        }
+    }
+
     pub(crate) fn allow_more_than(self, made: u32) -> bool {
         match self {
             Self::AtMost(limit) => made < limit,

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use postroad_core::{
     BoxError, Counter, Counters, Error, ErrorKind, Outbound, OutboundKind, Result, Stack,
-    transport::{DynTransport, Identity},
+    transport::{DynTransport, Identity, Supervisor},
 };
 use serde::Serialize;
 use tokio::time::{sleep, timeout};
@@ -73,6 +73,7 @@ struct Shared {
     name: String,
     transport: DynTransport,
     counters: Counters,
+    supervisor: Supervisor,
     trial_limit: Duration,
     /// It is closed and has no failure to forget, so messages need not take the lock.
     is_calm: AtomicBool,
@@ -107,6 +108,7 @@ impl CircuitBreaker {
             name: name.into(),
             transport: Arc::clone(transport),
             counters: identity.counters.clone(),
+            supervisor: identity.supervisor.clone(),
             trial_limit: identity.settings.publish_timeout,
             is_calm: AtomicBool::new(true),
             circuit: Mutex::default(),
@@ -189,7 +191,8 @@ impl Shared {
         circuit.status.trips += 1;
         drop(circuit);
         tracing::warn!(transport = self.name, "the circuit breaker opens: {}", error.message());
-        tokio::spawn(probe_until_closed(Arc::downgrade(self), self.settings.probe_interval));
+        let probe = probe_until_closed(Arc::downgrade(self), self.settings.probe_interval);
+        tokio::spawn(self.supervisor.watch("the circuit breaker's probe", probe));
     }
 
     fn close(&self, circuit: &mut Circuit) {

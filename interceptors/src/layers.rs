@@ -40,6 +40,10 @@ impl<M: Message> Layers<M> {
         self.0.iter().rev().fold(inner, |inner, layer| layer.wrap(inner))
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Adds `outer` above those already there.
     pub(crate) fn enclose(&mut self, outer: &Self) {
         self.0.splice(0..0, outer.0.iter().cloned());

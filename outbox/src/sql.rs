@@ -78,11 +78,14 @@ pub(crate) fn decode<T: for<'r> FromRow<'r, PgRow>>(rows: Vec<PgRow>) -> Result<
 /// The database's error, with its code in the extension `sqlstate`.
 pub(crate) fn failed(cause: sqlx::Error) -> Error {
     const UNDEFINED_TABLE: &str = "42P01";
-    let Some(refusal) = cause.as_database_error() else { return unavailable(cause) };
+    let Some(refusal) = cause.as_database_error() else {
+        return unavailable(&cause).with_source(cause);
+    };
     let code = refusal.code().unwrap_or_default();
     let fix = if code == UNDEFINED_TABLE { "; run `postroad outbox migrate`" } else { "" };
     unavailable(format_args!("{}{fix}", refusal.message()))
         .with_extensions([("sqlstate".into(), code.into())])
+        .with_source(cause)
 }
 
 fn unavailable(cause: impl fmt::Display) -> Error {

@@ -1,6 +1,6 @@
 //! Describing an app, and checking the description.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use postroad_core::{
     Attempts, Backoff, Client, Component, DEFAULT_TRANSPORT, Error, ErrorKind, HandlerError,
@@ -8,13 +8,14 @@ use postroad_core::{
     transport::{DynTransport, Identity, IntoTransport},
 };
 use postroad_interceptors::{Layers, MessageLayer, Router, Routes};
+use scopeguard::ScopeGuard;
 
 use super::{
     App,
     lifecycle::{Hook, Parts},
     observing::Observing,
 };
-use crate::{Monitor, monitor::Watched};
+use crate::{Monitor, monitor::Watched, stop_signal};
 
 /// Describes an [`App`]. The order of calls matters only among layers and among hooks.
 #[must_use = "an app does nothing until `start` is awaited"]
@@ -85,6 +86,9 @@ impl AppBuilder {
     }
 
     /// Adds a layer around every attempt of every handler. The first added sees a message first.
+    ///
+    /// Events share one instance of it, and each request route has its own. So a limit that slow
+    /// events have used up holds up no call.
     pub fn inbound_layer(mut self, layer: impl MessageLayer<Inbound>) -> Self {
         self.inbound.push(layer);
         self
@@ -144,6 +148,25 @@ impl AppBuilder {
 
     /// Checks the description, connects, runs the start hooks and begins to listen.
     pub async fn start(self) -> Result<App> {
+        self.start_unless(std::future::pending()).await
+    }
+
+    /// Starts the app and runs it as [`App::run_until_signal`] does.
+    ///
+    /// It listens for signals from before the start. One that comes during the start cancels that,
+    /// and stops what had started; the stop hooks do not run then.
+    pub async fn run_until_signal(self) -> Result<()> {
+        let mut signal = pin!(stop_signal()?);
+        match self.start_unless(&mut signal).await {
+            Ok(app) => app.run_until(signal).await,
+            Err(error) if error.kind() == ErrorKind::Shutdown => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Like [`start`](Self::start), but if `stop` ends first, it stops what had started and fails
+    /// with `SHUTDOWN`.
+    pub async fn start_unless(self, stop: impl Future<Output = ()>) -> Result<App> {
         let watched = self.outlets()?;
         let client = Client::new(watched.iter().map(|watched| watched.outlet.clone()));
         let table = self.router.resolve()?;
@@ -156,13 +179,20 @@ impl AppBuilder {
                 )
             })?;
         }
-        let stack = self.inbound.wrap(table.stack());
+        let stack = table.stack_under(&self.inbound);
         let monitor = Monitor::new(&self.service, watched, self.components.clone());
-        let mut parts = Parts::new(client.clone(), monitor.clone(), self.settings.handler_timeout);
+        let parts = Parts::new(client, monitor, &self.settings);
+        // A start that is dropped midway stops in the background.
+        let mut parts = scopeguard::guard(parts, |parts| {
+            if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+                runtime.spawn(parts.stop(Duration::ZERO));
+            }
+        });
         let started = async {
             #[cfg(feature = "http")]
             if let Some(address) = &self.observing.health_address {
-                parts.health_server = Some(crate::http::Server::start(address, &monitor).await?);
+                parts.health_server =
+                    Some(crate::http::Server::start(address, &parts.monitor).await?);
             }
             parts.connect().await?;
             parts.start_components(self.components).await?;
@@ -170,11 +200,17 @@ impl AppBuilder {
             let stack_for = |outlet: &Outlet| self.observing.inbound(outlet, stack.clone());
             parts.listen(&table, stack_for, self.stop_hooks).await
         };
-        match started.await {
-            Ok(()) => Ok(App { client, monitor, drain: self.settings.drain, parts: Some(parts) }),
+        let started = tokio::select! {
+            biased;
+            () = stop => Err(Error::new(ErrorKind::Shutdown, "the app was stopped during its start")),
+            started = started => started,
+        };
+        let app = App::running(ScopeGuard::into_inner(parts));
+        match started {
+            Ok(()) => Ok(app),
             Err(error) => {
                 // What went wrong first is what the user needs to hear.
-                let _ = parts.stop(Duration::ZERO).await;
+                let _ = app.shutdown_within(Duration::ZERO).await;
                 Err(error)
             }
         }

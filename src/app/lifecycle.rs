@@ -1,17 +1,16 @@
 //! The steps of a start and of a stop, in their order.
 
-use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use futures::{
-    FutureExt,
-    future::{BoxFuture, join_all},
-};
+use futures::future::{BoxFuture, join_all};
 use postroad_core::{
-    Client, Component, Error, ErrorKind, HandlerError, Inbound, Outlet, Result, Stack,
+    Client, Component, Error, ErrorKind, HandlerError, Inbound, Outlet, Result, Settings, Stack,
     engine::{Engine, EngineParts, RouteKind, SoloTurn},
 };
 use postroad_interceptors::RouteTable;
-use tokio::task::JoinSet;
+use tokio::{sync::oneshot, task::JoinSet};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 
 use crate::{Lifecycle, Monitor};
 
@@ -20,8 +19,9 @@ pub(super) type Hook =
 
 /// All that has been started, and so has to be stopped.
 pub(super) struct Parts {
-    client: Client,
-    monitor: Monitor,
+    pub client: Client,
+    pub monitor: Monitor,
+    pub drain: Duration,
     hook_timeout: Duration,
     connected: Vec<Outlet>,
     components: Vec<Arc<dyn Component>>,
@@ -33,12 +33,13 @@ pub(super) struct Parts {
 }
 
 impl Parts {
-    pub fn new(client: Client, monitor: Monitor, hook_timeout: Duration) -> Self {
+    pub fn new(client: Client, monitor: Monitor, settings: &Settings) -> Self {
         let (connected, components, engines, stop_hooks, backlog_polls) = Default::default();
         Self {
             client,
             monitor,
-            hook_timeout,
+            drain: settings.drain,
+            hook_timeout: settings.handler_timeout,
             connected,
             components,
             engines,
@@ -50,7 +51,7 @@ impl Parts {
     }
 
     /// Whether the app does more than send.
-    pub fn has_work(&self) -> bool {
+    fn has_work(&self) -> bool {
         #[cfg(feature = "http")]
         if self.health_server.is_some() {
             return true;
@@ -102,12 +103,13 @@ impl Parts {
                 tracing::info!(service, transport, "{kind} {} -> {}", route.pattern, route.name);
             }
             if !routes.is_empty() {
-                let (client, stack, solo_turn) =
-                    (self.client.clone(), stack_for(outlet), solo_turn.clone());
-                let parts =
-                    EngineParts { client, transport: transport.into(), routes, stack, solo_turn };
+                let mut parts =
+                    EngineParts::new(self.client.clone(), transport, routes, stack_for(outlet));
+                parts.solo_turn = solo_turn.clone();
                 self.engines.push(Engine::start(parts).await?);
-                self.backlog_polls.spawn(self.monitor.clone().poll_backlog(transport.into()));
+                let poll = self.monitor.clone().poll_backlog(transport.into());
+                self.backlog_polls
+                    .spawn(outlet.identity().supervisor.watch("the backlog's poll", poll));
             }
         }
         self.stop_hooks = stop_hooks;
@@ -115,34 +117,74 @@ impl Parts {
         Ok(())
     }
 
-    pub async fn stop(self, drain: Duration) -> Result<()> {
-        self.monitor.enter(Lifecycle::Stopping);
-        join_all(self.engines.into_iter().map(|engine| engine.drain(drain))).await;
-        let mut first_error = Ok(());
-        for hook in self.stop_hooks {
-            first_error =
-                first_error.and(run_hook("stop", hook, &self.client, self.hook_timeout).await);
-        }
-        join_all(self.components.iter().map(|component| component.stop())).await;
-        drop(self.backlog_polls);
-        self.monitor.retire_breakers();
-        let closed = join_all(self.connected.iter().map(Outlet::close)).await;
-        self.monitor.enter(Lifecycle::Stopped);
+    /// Keeps the app until it is `asked` to stop, is dropped, or one of its tasks dies.
+    pub async fn run(mut self, mut asked: oneshot::Receiver<Duration>) -> Result<()> {
+        let drain = tokio::select! {
+            drain = &mut asked => match drain {
+                Ok(drain) => drain,
+                Err(_) if self.has_work() => self.drain,
+                // The clients of an app that only sends outlive it.
+                Err(_) => return Ok(()),
+            },
+            () = self.monitor.task_died() => {
+                let stopped = self.stop_work(self.drain).await;
+                // The health server stays, to tell the liveness probe why.
+                let _ = asked.await;
+                return stopped;
+            }
+        };
+        self.stop(drain).await
+    }
+
+    pub async fn stop(mut self, drain: Duration) -> Result<()> {
+        let stopped = self.stop_work(drain).await;
         #[cfg(feature = "http")]
         if let Some(server) = self.health_server {
             server.stop().await;
         }
-        closed.into_iter().fold(first_error, Result::and)
+        stopped
+    }
+
+    async fn stop_work(&mut self, drain: Duration) -> Result<()> {
+        self.monitor.enter(Lifecycle::Stopping);
+        join_all(self.engines.drain(..).map(|engine| engine.drain(drain))).await;
+        let mut results = Vec::new();
+        for hook in self.stop_hooks.drain(..) {
+            results.push(run_hook("stop", hook, &self.client, self.hook_timeout).await);
+        }
+        let stop_component = |component: Arc<dyn Component>| {
+            run_user_code("a component's stop".into(), Duration::MAX, async move {
+                component.stop().await;
+                Ok(())
+            })
+        };
+        results.extend(join_all(self.components.drain(..).map(stop_component)).await);
+        self.backlog_polls.abort_all();
+        self.monitor.retire_breakers();
+        results.extend(join_all(self.connected.iter().map(Outlet::close)).await);
+        self.monitor.enter(Lifecycle::Stopped);
+        results.into_iter().collect()
     }
 }
 
 async fn run_hook(when: &str, hook: Hook, client: &Client, limit: Duration) -> Result<()> {
-    let run = AssertUnwindSafe(async { hook(client.clone()).await }).catch_unwind();
-    let cause = match tokio::time::timeout(limit, run).await {
+    let client = client.clone();
+    run_user_code(format!("a {when} hook"), limit, async move { hook(client).await }).await
+}
+
+/// Runs `work` in a task, which keeps every panic in it from the rest of the start or stop.
+async fn run_user_code(
+    what: String,
+    limit: Duration,
+    work: impl Future<Output = Result<(), HandlerError>> + Send + 'static,
+) -> Result<()> {
+    let task =
+        AbortOnDropHandle::new(tokio::spawn(tokio::time::timeout(limit, work).in_current_span()));
+    let cause = match task.await {
         Ok(Ok(Ok(()))) => return Ok(()),
         Ok(Ok(Err(error))) => error.to_string(),
-        Ok(Err(_)) => "it panicked".into(),
-        Err(_) => format!("it timed out after {limit:?}"),
+        Ok(Err(_)) => format!("it timed out after {limit:?}"),
+        Err(_) => "it panicked".into(),
     };
-    Err(Error::new(ErrorKind::HandlerError, format_args!("a {when} hook failed: {cause}")))
+    Err(Error::new(ErrorKind::HandlerError, format_args!("{what} failed: {cause}")))
 }

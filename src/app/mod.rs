@@ -6,12 +6,12 @@ mod observing;
 
 use std::{fmt, time::Duration};
 
-use postroad_core::{Client, Result};
+use postroad_core::{Client, Error, ErrorKind, Result};
+use tokio::{sync::oneshot, task::JoinHandle};
 
 pub use builder::AppBuilder;
 
-use crate::{Health, Metrics, Monitor, stop_signal};
-use lifecycle::Parts;
+use crate::{Health, Lifecycle, Metrics, Monitor, stop_signal};
 
 /// A running replica of a service.
 ///
@@ -22,11 +22,28 @@ pub struct App {
     client: Client,
     monitor: Monitor,
     drain: Duration,
-    /// `None` once a stop has begun.
-    parts: Option<Parts>,
+    #[cfg(feature = "http")]
+    health_address: Option<std::net::SocketAddr>,
+    /// Asks `task` to stop the app with this drain. The task also notices when this is dropped.
+    stop: oneshot::Sender<Duration>,
+    /// Owns all that has been started, so that a stop goes on whatever becomes of its caller.
+    task: JoinHandle<Result<()>>,
 }
 
 impl App {
+    fn running(parts: lifecycle::Parts) -> Self {
+        let (stop, asked) = oneshot::channel();
+        Self {
+            client: parts.client.clone(),
+            monitor: parts.monitor.clone(),
+            drain: parts.drain,
+            #[cfg(feature = "http")]
+            health_address: parts.health_server.as_ref().map(crate::http::Server::address),
+            stop,
+            task: tokio::spawn(parts.run(asked)),
+        }
+    }
+
     /// Begins to describe an app. Apps with one `service` name are replicas, and share the work.
     pub fn builder(service: impl Into<String>) -> AppBuilder {
         AppBuilder::new(service.into())
@@ -55,39 +72,42 @@ impl App {
     /// Where the [health server](AppBuilder::health_server) listens, if the app has one.
     #[cfg(feature = "http")]
     pub fn health_address(&self) -> Option<std::net::SocketAddr> {
-        self.parts.as_ref()?.health_server.as_ref().map(crate::http::Server::address)
+        self.health_address
     }
 
-    /// Runs until SIGTERM or SIGINT, then stops cleanly.
+    /// Runs until SIGTERM or SIGINT, then stops cleanly. A second signal ends the process at once.
+    ///
+    /// If one of the app's tasks dies first, it stops and returns that error. To stop cleanly at a
+    /// signal that comes during the start too, use [`AppBuilder::run_until_signal`].
     pub async fn run_until_signal(self) -> Result<()> {
-        stop_signal()?.await;
+        self.run_until(stop_signal()?).await
+    }
+
+    /// Like [`run_until_signal`](Self::run_until_signal), until `stop` ends.
+    pub async fn run_until(self, stop: impl Future<Output = ()>) -> Result<()> {
+        tokio::select! {
+            () = stop => {}
+            _ = self.monitor.failed() => {}
+        }
         self.shutdown().await
     }
 
     /// Stops cleanly: stops reading, drains, runs the stop hooks, flushes and closes.
     ///
-    /// Every step is taken even if one fails, and the first error is returned.
+    /// Every step is taken even if one fails or this future is dropped, and the first error is returned.
     pub async fn shutdown(self) -> Result<()> {
         let drain = self.drain;
         self.shutdown_within(drain).await
     }
 
     /// Like [`shutdown`](Self::shutdown), but running handlers get `drain` to finish.
-    pub async fn shutdown_within(mut self, drain: Duration) -> Result<()> {
-        match self.parts.take() {
-            Some(parts) => parts.stop(drain).await,
-            None => Ok(()),
-        }
-    }
-}
-
-impl Drop for App {
-    fn drop(&mut self) {
-        if let Some(parts) = self.parts.take().filter(Parts::has_work)
-            && let Ok(runtime) = tokio::runtime::Handle::try_current()
-        {
-            runtime.spawn(parts.stop(self.drain));
-        }
+    pub async fn shutdown_within(self, drain: Duration) -> Result<()> {
+        self.monitor.enter(Lifecycle::Stopping);
+        let _ = self.stop.send(drain);
+        let stopped = self.task.await.unwrap_or_else(|cause| {
+            Err(Error::new(ErrorKind::Internal, format_args!("the stop did not end: {cause}")))
+        });
+        self.monitor.failure().map_or(stopped, Err)
     }
 }
 

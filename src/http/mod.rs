@@ -37,14 +37,26 @@ fn status_code(is_ready: bool) -> StatusCode {
     if is_ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
 }
 
-async fn live(State(monitor): State<Monitor>) -> Json<Value> {
-    Json(json!({ "status": "up", "uptime": monitor.uptime().as_secs() }))
+async fn live(State(monitor): State<Monitor>) -> (StatusCode, Json<Value>) {
+    let failure = monitor.failure();
+    let mut body = json!({ "status": "up", "uptime": monitor.uptime().as_secs() });
+    if let Some(failure) = &failure {
+        body["status"] = "failed".into();
+        body["error"] = failure.message().into();
+    }
+    (status_code(failure.is_none()), Json(body))
 }
 
 async fn ready(State(monitor): State<Monitor>) -> (StatusCode, Json<Value>) {
     let health = monitor.health();
     let mut body = json!({ "status": "up", "uptime": monitor.uptime().as_secs() });
-    if health.lifecycle == Lifecycle::Running {
+    if !health.stalls.is_empty() {
+        body["stalls"] = json!(health.stalls);
+    }
+    if let Some(failure) = &health.failure {
+        body["status"] = "failed".into();
+        body["error"] = failure.message().into();
+    } else if health.lifecycle == Lifecycle::Running {
         body["transports"] = json!({});
         for (name, transport) in &health.transports {
             body["transports"][name] = "connected".into();
@@ -62,7 +74,8 @@ async fn ready(State(monitor): State<Monitor>) -> (StatusCode, Json<Value>) {
 }
 
 async fn report(State(monitor): State<Monitor>) -> (StatusCode, Json<Value>) {
-    let (is_ready, metrics) = (monitor.health().is_ready(), monitor.metrics());
+    let (health, metrics) = (monitor.health(), monitor.metrics());
+    let is_ready = health.is_ready();
     let (backlog, breaker) = (metrics.backlog, metrics.circuit_breaker);
     let mut checks = json!({
         "consumer": {
@@ -76,6 +89,9 @@ async fn report(State(monitor): State<Monitor>) -> (StatusCode, Json<Value>) {
         "outbox": { "pendingCount": metrics.outbox.pending },
         "circuitBreaker": { "state": breaker.state, "failures": breaker.failures },
     });
+    if !health.stalls.is_empty() {
+        checks["stalls"] = json!(health.stalls);
+    }
     for watched in monitor.transports() {
         let transport = watched.outlet.transport();
         let key = match watched.outlet.name() {

@@ -60,7 +60,7 @@ pub struct EventMetrics {
     pub handler_failed: u64,
     /// Failed runs that are tried again.
     pub retried: u64,
-    /// Skipped, since no running replica has a handler for them.
+    /// Skipped, since they match no pattern of the service.
     pub no_handler: u64,
     /// Dead letters written.
     pub dlq: u64,

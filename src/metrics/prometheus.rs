@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeMap, fmt::Write};
 
-use postroad_core::{Counter, Histogram, MeasurementKind, engine::RouteKind};
+use postroad_core::{Counter, Histogram, MeasurementKind, engine::RouteKind, transport::StallKind};
 use postroad_interceptors::BreakerState;
 
 use crate::{Monitor, monitor::Watched};
@@ -20,15 +20,15 @@ const COUNTERS: [(Counter, &str, &str); 19] = [
     (Counter::EventsReceived, "events_received", "Events read from the broker."),
     (Counter::EventsHandled, "events_handled", "Runs of an event handler that succeeded."),
     (Counter::EventFailures, "event_failures", "Runs of an event handler that failed."),
-    (Counter::EventsSkipped, "events_skipped", "Events that no running replica has a handler for."),
-    (Counter::EventsHandedOver, "events_handed_over", "Events passed to a replica that has a handler for them."),
+    (Counter::EventsSkipped, "events_skipped", "Events that match no pattern of the service."),
+    (Counter::EventsHandedOver, "events_handed_over", "Events set aside for a replica that has a handler for them."),
     (Counter::Retries, "retries", "Failed runs that are tried again."),
     (Counter::DeadLetters, "dead_letters_written", "Dead letters written."),
     (Counter::RequestsHandled, "requests_handled", "Runs of a request handler that succeeded."),
     (Counter::RequestFailures, "request_failures", "Runs of a request handler that failed."),
     (Counter::RequestsExpired, "requests_expired", "Requests dropped because their caller had given up."),
     (Counter::Takeovers, "takeovers", "Messages taken over from a dead replica."),
-    (Counter::UnsubscribedTrimmed, "unsubscribed_trimmed", "Events trimmed from a stream that no service subscribes to."),
+    (Counter::UnsubscribedTrimmed, "unsubscribed_trimmed", "Events trimmed that no service subscribes to, or that were stranded."),
     (Counter::DataLosses, "data_losses", "Times that the broker was found to have lost data."),
 ];
 
@@ -42,6 +42,8 @@ impl Monitor {
         let service = label("service", self.service());
         let is_ready = self.health().is_ready();
         page.gauge("ready", "1 while the app is ready.", &service, is_ready.into());
+        let uptime = self.uptime().as_secs() as f64;
+        page.gauge("uptime_seconds", "How long ago the app began to start.", &service, uptime);
         for watched in self.transports() {
             let labels = format!("{service},{}", label("transport", watched.outlet.name()));
             add_state(&mut page, &labels, watched);
@@ -56,6 +58,13 @@ impl Monitor {
 fn add_state(page: &mut Page, labels: &str, watched: &Watched) {
     let is_up = watched.outlet.transport().health().is_ready();
     page.gauge("transport_up", "1 while consuming and replies work.", labels, is_up.into());
+
+    let stalls = watched.stalls();
+    for &kind in StallKind::ALL {
+        let count = stalls.iter().find(|stall| stall.kind == kind).map_or(0, |stall| stall.count);
+        let labels = format!("{labels},{}", label("kind", kind.name()));
+        page.gauge("stalled", "Events, writes or streams that cannot go on.", &labels, count as f64);
+    }
 
     let breaker = watched.breaker();
     let is_open = breaker.state != BreakerState::Closed;

@@ -9,6 +9,12 @@ const EVENTS: usize = 100_000;
 const BYTES: usize = 32 << 20;
 const CHUNK: usize = 32 << 10;
 
+/// The most events and bytes to keep. Events that no service has a copy of get far more room.
+pub(crate) fn limits(events: Option<usize>, is_only_copy: bool) -> (usize, usize) {
+    let events = events.unwrap_or(EVENTS);
+    if is_only_copy { (events.saturating_mul(10), BYTES * 8) } else { (events, BYTES) }
+}
+
 /// It holds copies that lie side by side. The originals would have left the cache long before they
 /// are trimmed, and freeing them then costs more than handling them did.
 #[derive(Default)]
@@ -20,12 +26,9 @@ pub(crate) struct History {
 }
 
 impl History {
-    /// Adds an event, and returns how many old ones had to go. Events that no service has a copy
-    /// of get far more room.
+    /// Adds an event, and returns how many old ones had to go.
     pub fn push(&mut self, event: &Envelope, limit: Option<usize>, is_only_copy: bool) -> u64 {
-        let limit = limit.unwrap_or(EVENTS);
-        let (most_events, most_bytes) =
-            if is_only_copy { (limit.saturating_mul(10), BYTES * 8) } else { (limit, BYTES) };
+        let (most_events, most_bytes) = limits(limit, is_only_copy);
         let mut copy = event.clone();
         if let Some(payload) = copy.payload.as_mut().filter(|payload| payload.len() <= CHUNK / 8) {
             if self.chunk.capacity() < payload.len() {

@@ -16,7 +16,7 @@ use tokio::{sync::mpsc, time::Instant};
 use crate::{
     MemoryBroker,
     brake::Pause,
-    history::History,
+    history::{self, History},
     link::{Hold, Link},
     queue::{Message, Queue, QueueId, Reader},
 };
@@ -194,6 +194,30 @@ impl Namespace {
         Stored { trimmed: 0, pause }
     }
 
+    /// Stores `event` for the replicas with `pattern`, and returns how many events were trimmed.
+    pub fn hand_over(
+        &mut self,
+        service: &SmolStr,
+        pattern: &Pattern,
+        event: Envelope,
+        history_limit: Option<usize>,
+    ) -> u64 {
+        let queue = self.queue(service, Source::HandOver(pattern.clone()));
+        let (queue, event) =
+            (&mut self.queues[queue], Message::new(Arc::new(event), Instant::now(), None));
+        if !queue.readers.is_empty() {
+            queue.push(event);
+            return 0;
+        }
+        let trimmed = queue.push_stranded(event, history::limits(history_limit, true));
+        if trimmed > 0 && !std::mem::replace(&mut queue.has_trimmed, true) {
+            tracing::warn!(
+                "no replica of {service} listens to {pattern}, so its oldest events are dropped"
+            );
+        }
+        trimmed
+    }
+
     /// Forgets the patterns that `is_removed` picks, and drops the queues that only they fed.
     /// With `whole` the service goes too.
     pub fn forget(&mut self, name: &str, is_removed: impl Fn(&Pattern) -> bool, whole: bool) {
@@ -238,6 +262,15 @@ impl Namespace {
                 self.forget(&service, |_| true, true);
             }
         }
+    }
+
+    /// Every pattern that the service has listened to, those of its running replicas first.
+    pub fn recorded_patterns(&self, service: &str) -> Vec<Pattern> {
+        let mut patterns = self.live_patterns(service);
+        let recorded = self.services.get(service).into_iter().flat_map(|known| &known.patterns);
+        let stranded: Vec<_> = recorded.filter(|own| !patterns.contains(own)).cloned().collect();
+        patterns.extend(stranded);
+        patterns
     }
 
     /// The event patterns of the service's running replicas.

@@ -27,9 +27,14 @@ impl Operations for MemoryTransport {
     async fn status(&self, only: Option<&str>) -> Result<Vec<ServiceStatus>> {
         let (mut state, link) = self.reach()?;
         let space = state.namespace(link);
-        let services = space.services.iter().filter(|(_, service)| service.has_listened);
+        let services = space.services.iter();
         let services = services.filter(|(name, _)| only.is_none_or(|only| only == *name));
         Ok(services.map(|(name, service)| status(space, name, service)).collect())
+    }
+
+    async fn is_unknown_target(&self, service: &str) -> Result<bool> {
+        let (mut state, link) = self.reach()?;
+        Ok(state.namespace(link).services.get(service).is_some_and(|known| !known.has_listened))
     }
 
     async fn tail(&self, pattern: &Pattern) -> Result<BoxStream<'static, Result<Envelope>>> {

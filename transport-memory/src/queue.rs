@@ -84,6 +84,9 @@ pub(crate) struct Queue {
     behind_key: HashMap<u64, VecDeque<Message>>,
     held: Slab<Held>,
     brake: Brake,
+    /// The events that have come with no reader there, since a reader last took any.
+    stranded: Room,
+    pub has_trimmed: bool,
     /// The next to be served first.
     pub readers: VecDeque<Reader>,
 }
@@ -97,6 +100,23 @@ impl Queue {
         }
         self.announce();
         self.ready.push_back(message);
+    }
+
+    /// Adds an event that no replica reads for now, and returns how many old ones had to go.
+    pub fn push_stranded(&mut self, event: Message, (events, bytes): (usize, usize)) -> u64 {
+        self.stranded.messages += 1;
+        self.stranded.bytes += event.size;
+        self.push(event);
+        let mut trimmed = 0;
+        while (self.stranded.messages > events || self.stranded.bytes > bytes)
+            && let Some(oldest) = self.ready.pop_front()
+        {
+            self.stranded.messages = self.stranded.messages.saturating_sub(1);
+            self.stranded.bytes = self.stranded.bytes.saturating_sub(oldest.size);
+            self.pass_key_on(&oldest);
+            trimmed += 1;
+        }
+        trimmed
     }
 
     /// Adds a request for the caller to [`deal`](Self::deal), which saves waking a reader.
@@ -146,6 +166,7 @@ impl Queue {
                 self.held.insert(Held { tag, holder: hold.link.id, message });
             }
             lane.push_with(Room { messages: batch.len(), bytes }, || batch);
+            self.stranded = Room::default();
             last_served = Some(position);
         }
         self.brake.ease(self.ready.len());
@@ -165,6 +186,11 @@ impl Queue {
     /// Takes a held message out for good, and passes its key on.
     pub fn finish(&mut self, tag: u64) -> Option<Message> {
         let message = self.take_held(tag)?;
+        self.pass_key_on(&message);
+        Some(message)
+    }
+
+    fn pass_key_on(&mut self, message: &Message) {
         if let Some(Entry::Occupied(mut behind)) = message.key.map(|k| self.behind_key.entry(k)) {
             if let Some(next) = behind.get_mut().pop_front() {
                 self.announce();
@@ -173,7 +199,6 @@ impl Queue {
                 behind.remove();
             }
         }
-        Some(message)
     }
 
     pub fn give_back(&mut self, tag: u64, holder_died: bool) {

@@ -9,19 +9,17 @@ use std::{
 use async_trait::async_trait;
 use parking_lot::MutexGuard;
 use postroad_core::{
-    Envelope, Error, ErrorKind, Pattern, Result, check_name,
+    Counter, Envelope, Error, ErrorKind, Pattern, Result, check_name,
     transport::{
         Deliveries, Identity, MicroserviceTransport, Operations, Reply, Subscriptions,
         TransportHealth,
     },
 };
-use tokio::time::Instant;
 
 use crate::{
     MemoryBroker,
     link::{Connection, Link, pump},
-    namespace::{Replica, Source},
-    queue::Message,
+    namespace::Replica,
     state::{Publish, Published, State},
 };
 
@@ -180,14 +178,15 @@ impl MicroserviceTransport for MemoryTransport {
 
     async fn sibling_patterns(&self) -> Result<Vec<Pattern>> {
         let (mut state, link) = self.reach()?;
-        Ok(state.namespace(link).live_patterns(&link.identity.service))
+        Ok(state.namespace(link).recorded_patterns(&link.identity.service))
     }
 
     async fn hand_over(&self, pattern: &Pattern, event: Envelope) -> Result<()> {
         let (mut state, link) = self.reach()?;
-        let space = state.namespace(link);
-        let queue = space.queue(&link.identity.service, Source::HandOver(pattern.clone()));
-        space.queues[queue].push(Message::new(Arc::new(event), Instant::now(), None));
+        let history_limit = state.history_limit;
+        let Identity { service, counters, .. } = &link.identity;
+        let trimmed = state.namespace(link).hand_over(service, pattern, event, history_limit);
+        counters.add(Counter::UnsubscribedTrimmed, trimmed);
         Ok(())
     }
 

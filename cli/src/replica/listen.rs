@@ -52,10 +52,14 @@ impl Listen {
             printer,
         });
         let routes = routes(patterns, &listener);
-        let (app, signal) = super::start(self.replica.app(broker, settings, routes)?).await?;
+        let mut signal = pin!(postroad::stop_signal()?);
+        let app = self.replica.app(broker, settings, routes)?;
+        let Some(app) = super::start(app, &mut signal).await? else { return Ok(()) };
+        let monitor = app.monitor();
 
         let outcome = tokio::select! {
             printed = printing => printed.unwrap_or(Ok(())),
+            _ = monitor.failed() => return Ok(app.shutdown().await?),
             () = signal => {
                 if listener.program.is_some() && self.count.is_none() {
                     return Ok(app.shutdown().await?);

@@ -5,11 +5,13 @@ mod printer;
 mod program;
 mod serve;
 
-use std::{ffi::OsString, num::NonZero, time::Duration};
+use std::{ffi::OsString, num::NonZero, pin::pin, time::Duration};
 
 use clap::Args;
 use humantime::parse_duration;
-use postroad::{App, AppBuilder, Attempts, FromMessage, HandlerError, Inbound, Router, Settings};
+use postroad::{
+    App, AppBuilder, Attempts, ErrorKind, FromMessage, HandlerError, Inbound, Router, Settings,
+};
 
 pub use listen::Listen;
 pub use serve::Serve;
@@ -83,14 +85,21 @@ impl ReplicaArgs {
 
 /// Starts the app, says `ready`, and stops it cleanly at SIGTERM or SIGINT.
 pub async fn run_until_signal(app: AppBuilder) -> Outcome {
-    let (app, signal) = start(app).await?;
-    signal.await;
-    Ok(app.shutdown().await?)
+    let mut signal = pin!(postroad::stop_signal()?);
+    let Some(app) = start(app, &mut signal).await? else { return Ok(()) };
+    Ok(app.run_until(signal).await?)
 }
 
-async fn start(app: AppBuilder) -> Outcome<(App, impl Future<Output = ()>)> {
-    let app = app.start().await?;
-    Ok((app, announce_ready()?))
+/// Starts the app and says `ready`, unless `signal` comes first.
+async fn start(app: AppBuilder, signal: impl Future<Output = ()>) -> Outcome<Option<App>> {
+    match app.start_unless(signal).await {
+        Ok(app) => {
+            terminal::note("ready");
+            Ok(Some(app))
+        }
+        Err(error) if error.kind() == ErrorKind::Shutdown => Ok(None),
+        Err(error) => Err(error.into()),
+    }
 }
 
 /// Says `ready`, once a signal that follows at once cannot be missed.

@@ -127,5 +127,6 @@ pub mod durable_calls {
             rig.start(WORKER, on_call(journal.succeed("survivor")), rig.short_lease()).await;
         };
         join(caller.assert_answered(CALL, 0), crash).await;
+        journal.assert_second_run_is_a_redelivery();
     }
 }

@@ -83,6 +83,45 @@ pub mod progress {
         assert_eq!(failing.attempts(0), [1, 2], "the attempts were not kept");
         assert_eq!(finished.attempts(0), [1], "a handler that had finished ran again");
     }
+
+    /// A handler that has failed once does not take on the count of one that has failed often.
+    pub async fn counts_attempts_for_each_handler(rig: &Rig) {
+        let (eager, patient) = <(Journal, Journal)>::default();
+        let router = on_event(eager.fail("eager").attempts(u32::MAX))
+            .event(EVENT, patient.fail("patient").backoff(Backoff::fixed(NEVER)));
+        let first = rig.worker(router.clone()).await;
+        first.emit(EVENT, 0..1).await;
+        rig.until_started(&eager, 12).await;
+        first.stop().await;
+        rig.worker(router).await;
+        rig.until_started(&patient, 2).await;
+        assert_eq!(patient.attempts(0), [1, 2], "the attempts are not the handler's own");
+    }
+
+    /// Of two closures on one pattern, a deploy removes the one that had finished. The other runs.
+    pub async fn never_passes_to_another_handler(rig: &Rig) {
+        let (removed, kept) = <(Journal, Journal)>::default();
+        let failing = kept.fail("first").backoff(Backoff::fixed(NEVER));
+        let first = rig.worker(on_event(removed.succeed("first")).event(EVENT, failing)).await;
+        first.emit(EVENT, 0..1).await;
+        rig.until_handled(&removed, [0]).await;
+        rig.until_started(&kept, 1).await;
+        first.stop().await;
+        rig.worker(on_event(kept.succeed("second"))).await;
+        rig.until_handled(&kept, [0]).await;
+    }
+
+    /// A run that a stop has cut off costs no attempt, but the next run knows of it.
+    pub async fn tells_of_a_run_that_was_cut_off(rig: &Rig) {
+        let journal = Journal::default();
+        let first = rig.worker(on_event(journal.hold("first"))).await;
+        first.emit(EVENT, 0..1).await;
+        rig.until_started(&journal, 1).await;
+        first.stop_within(Duration::ZERO).await;
+        rig.worker(on_event(journal.succeed("second"))).await;
+        rig.until_handled(&journal, [0]).await;
+        journal.assert_second_run_is_a_redelivery();
+    }
 }
 
 /// The broker counts takeovers, and stores progress that outlives a crash.
@@ -118,6 +157,19 @@ pub mod poison {
             }
         }
         panic!("the event killed {MOST_DEATHS} replicas, and is still no dead letter");
+    }
+
+    /// The run after a crash costs no attempt, but knows that there may have been one before.
+    pub async fn tells_of_a_run_before_a_crash(rig: &Rig) {
+        let journal = Journal::default();
+        let router = |_| on_event(journal.hold("doomed"));
+        let (doomed, freezer) = rig.start_freezable(WORKER, router, rig.short_lease()).await;
+        doomed.emit(EVENT, 0..1).await;
+        rig.until_started(&journal, 1).await;
+        freezer.freeze().await;
+        rig.start(WORKER, on_event(journal.succeed("survivor")), rig.short_lease()).await;
+        rig.until_handled(&journal, [0]).await;
+        journal.assert_second_run_is_a_redelivery();
     }
 
     /// An event that waits for its retry when its replica dies goes on with its next attempt.

@@ -27,9 +27,11 @@ async fn works_again(rig: &Rig, worker: &Replica, journal: &Journal, n: u32) {
 
 /// The broker refuses a dead letter. It needs [`RefuseDeadLetters`](crate::RefuseDeadLetters).
 pub mod refused_dead_letters {
+    use postroad_core::transport::StallKind;
+
     use super::*;
 
-    /// The event stays, also through a restart, and moves once the write works.
+    /// The event stays, as a stall and also through a restart, and moves once the write works.
     pub async fn keep_the_event(rig: &Rig, broker: &dyn crate::RefuseDeadLetters) {
         let journal = Journal::default();
         let start = |by| rig.worker(on_event(journal.fail(by).attempts(1)));
@@ -39,6 +41,10 @@ pub mod refused_dead_letters {
         rig.until_started(&journal, 1).await;
         rig.quiet().await;
         assert_eq!(first.count(Counter::DeadLetters), 0, "a refused write was reported as done");
+        let stalls = &first.outlet.identity().stalls;
+        let is_named = || stalls.list().iter().any(|stall| stall.kind == StallKind::DeadLetter);
+        rig.until("the refusal is reported as a stall", is_named).await;
+        rig.eventually("the replica is ready", async || first.readiness()).await;
         first.stop_within(Duration::ZERO).await;
 
         let second = start("second").await;

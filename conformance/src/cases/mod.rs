@@ -5,6 +5,7 @@
 
 mod call_guarantees;
 mod crashes;
+mod deploys;
 mod faults;
 mod fidelity;
 mod housekeeping;
@@ -15,15 +16,17 @@ pub mod calls;
 pub mod events;
 pub mod operations;
 pub mod retries;
+pub mod stalls;
 pub mod stops;
 
 pub use call_guarantees::{call_errors, clock_skew, durable_calls, not_found};
 pub use crashes::{fencing, poison, progress, takeover};
+pub use deploys::{rollback, rolling_deploy};
 pub use faults::{data_loss, garbage, outage, reconnect, refused_dead_letters};
 pub use fidelity::{headers, ids, odd_subjects, raw_bytes, raw_headers, size_limit, source};
 pub use housekeeping::{leftovers, secrets, trimming};
 pub use ordering::{keys, keys_across_replicas};
-pub use routing::{addressing, fan_out, history, rolling_deploy, start_from_now};
+pub use routing::{addressing, fan_out, history, start_from_now};
 
 /// What every case needs.
 mod prelude {

@@ -1,5 +1,10 @@
 //! Failed events run again, and in the end become dead letters.
 
+use std::sync::Arc;
+
+use tokio::sync::Semaphore;
+use tower::limit::GlobalConcurrencyLimitLayer;
+
 use super::prelude::*;
 
 /// Ten of a hundred events fail once, and all are handled.
@@ -70,4 +75,43 @@ pub async fn run_only_the_handler_that_failed(rig: &Rig) {
     slow.release();
     rig.until_handled(&slow, [0]).await;
     assert_eq!((quick.attempts(0), slow.attempts(0)), (vec![1], vec![1, 2]));
+}
+
+/// An error that panics as it is printed is a failure like any other, and the replica goes on.
+pub async fn outlast_an_error_that_panics(rig: &Rig) {
+    #[derive(Debug)]
+    struct Unprintable;
+
+    impl std::fmt::Display for Unprintable {
+        fn fmt(&self, _: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            std::panic::resume_unwind(Box::new("planned panic"))
+        }
+    }
+
+    impl std::error::Error for Unprintable {}
+
+    let journal = Journal::default();
+    let trapped = async |run: Run| if run.n == 0 { Err(Unprintable.into()) } else { Ok(()) };
+    let worker = rig.worker(on_event(journal.handler("worker", trapped).attempts(2))).await;
+    worker.emit(EVENT, 0..1).await;
+    let [letter] = rig.dead_letters(&worker).await;
+    assert_eq!((letter.attempts, letter.error.contains("planned panic")), (2, true));
+    worker.emit(EVENT, 1..2).await;
+    rig.until_handled(&journal, [1]).await;
+}
+
+/// Events wait for a layer's readiness for longer than their timeout, and none fails.
+pub async fn are_not_spent_on_waiting(rig: &Rig) {
+    const TIMEOUT: Duration = millis(20);
+    let journal = Journal::default();
+    let permits = Arc::new(Semaphore::new(0));
+    let limit = GlobalConcurrencyLimitLayer::with_semaphore(Arc::clone(&permits));
+    let limited = journal.succeed("worker").timeout(TIMEOUT).layer(limit);
+    let worker = rig.worker(on_event(limited)).await;
+    worker.emit(EVENT, 0..10).await;
+    rig.until("the events are read", || worker.count(Counter::EventsReceived) >= 10).await;
+    sleep(5 * TIMEOUT).await;
+    permits.add_permits(1);
+    rig.until_handled(&journal, 0..10).await;
+    assert_eq!(worker.count(Counter::EventFailures), 0, "waiting cost attempts");
 }

@@ -123,39 +123,3 @@ pub mod addressing {
         assert_eq!((number_in(&letter.envelope), letter.handler), (7, None));
     }
 }
-
-/// Replicas know each other's routes, and hand events over.
-pub mod rolling_deploy {
-    use postroad_core::Client;
-
-    use super::*;
-
-    /// A new replica adds a handler, and emits its event from the moment that it is ready.
-    pub async fn loses_no_event_of_a_new_handler(rig: &Rig) {
-        deploy(rig, Client::clone).await;
-    }
-
-    /// The same with `to`, where the old replica must not make dead letters either.
-    pub async fn loses_no_addressed_event(rig: &Rig) {
-        deploy(rig, |client| client.to(WORKER)).await;
-    }
-
-    async fn deploy(rig: &Rig, address: impl Fn(&Client) -> Client) {
-        let journal = Journal::default();
-        let old = rig.worker(on_event(journal.succeed("old"))).await;
-        // The old replica has looked at its siblings' routes before, and must look again.
-        old.emit("job.unwanted", 1000..1001).await;
-        let is_placed = || old.count(Counter::EventsSkipped) + old.count(Counter::DeadLetters) > 0;
-        rig.until("an event that nobody wants is skipped and counted", is_placed).await;
-        let given_up = old.count(Counter::DeadLetters);
-
-        let router = on_event(journal.succeed("new")).event("job.paid.*", journal.succeed("new"));
-        let new = rig.worker(router).await;
-        let client = address(&new.client);
-        for n in 0..100 {
-            client.emit("job.paid.late", numbered(n)).await.expect("the emit is confirmed");
-        }
-        rig.until_handled(&journal, 0..100).await;
-        assert_eq!(old.count(Counter::DeadLetters), given_up);
-    }
-}

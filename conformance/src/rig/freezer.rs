@@ -2,6 +2,7 @@
 //!
 //! The replica has a runtime with one thread. While that is blocked no task runs and nothing is
 //! dropped, so nothing is settled, released or renewed: to the broker the process has died.
+//! A transport that acts out its own death needs no thread, and so works on a paused clock too.
 
 use std::{sync::Arc, time::Duration};
 
@@ -36,6 +37,9 @@ impl Freezer {
     }
 
     pub(super) async fn start(&self, plan: Plan) -> Result<Replica> {
+        if !self.has_thread() {
+            return plan.start(self.0.outside.transport.clone()).await;
+        }
         let (orders, mut ordered) = mpsc::unbounded_channel();
         let (announce_start, started) = oneshot::channel();
         let (announce_end, thread_ended) = oneshot::channel();
@@ -61,21 +65,27 @@ impl Freezer {
     /// Blocks until thawed. Call it on the replica's thread, as a handler that kills its process.
     pub fn freeze_here(&self) {
         let mut state = self.0.state.lock();
-        if state.orders.is_some() {
+        if state.orders.is_some() || !self.has_thread() {
             (self.0.outside.freeze)();
             self.0.is_frozen.send_replace(true);
-            self.0
-                .thawed
-                .wait_while(&mut state, |_| self.0.outside.blocks_runtime && self.is_frozen());
+            self.0.thawed.wait_while(&mut state, |_| self.has_thread() && self.is_frozen());
         }
     }
 
     /// Returns once the replica stands still. Unless it is thawed, it has crashed.
     pub async fn freeze(&self) {
+        if !self.has_thread() {
+            return self.freeze_here();
+        }
         if let Some(orders) = &self.0.state.lock().orders {
             let _ = orders.send(());
         }
         let _ = self.0.is_frozen.subscribe().wait_for(|&is_frozen| is_frozen).await;
+    }
+
+    /// Whether the replica runs on a thread of its own, which stops it in the end.
+    pub(super) fn has_thread(&self) -> bool {
+        self.0.outside.blocks_runtime
     }
 
     pub fn is_frozen(&self) -> bool {

@@ -185,6 +185,14 @@ impl Journal {
         assert!(charged.is_empty(), "moving cost these events an attempt: {charged:?}");
     }
 
+    #[track_caller]
+    pub fn assert_second_run_is_a_redelivery(&self) {
+        let runs = self.runs();
+        let seen = runs.iter().map(|run| (run.context.attempt(), run.context.is_redelivery()));
+        let seen: Vec<_> = seen.take(2).collect();
+        assert_eq!(seen, [(1, false), (1, true)], "the redelivery is not marked as one");
+    }
+
     /// Each key's events ran one at a time, and none before those with lower numbers had succeeded.
     #[track_caller]
     pub fn assert_key_order(&self) {

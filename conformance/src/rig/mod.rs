@@ -101,7 +101,11 @@ impl Rig {
 
     async fn launch(&self, plan: Plan, freezer: Freezer) -> (Replica, Freezer) {
         self.freezers.lock().push(freezer.clone());
-        (freezer.start(plan).await.expect("a replica starts"), freezer)
+        let replica = freezer.start(plan).await.expect("a replica starts");
+        if !freezer.has_thread() {
+            self.replicas.lock().push(replica.clone());
+        }
+        (replica, freezer)
     }
 
     /// Makes a client reach `service`, with an address only where every message needs one.

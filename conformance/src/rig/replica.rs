@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use postroad_core::{
     Client, Counter, DEFAULT_TRANSPORT, Outlet, Result, Settings,
-    engine::{Engine, EngineParts, SoloTurn},
+    engine::{Engine, EngineParts},
     transport::{DynTransport, Identity, Operations},
 };
 use postroad_interceptors::Router;
@@ -29,13 +29,8 @@ impl Plan {
             client = client.to(WORKER);
         }
         let table = self.router.resolve()?;
-        let parts = EngineParts {
-            client: client.clone(),
-            transport: DEFAULT_TRANSPORT.into(),
-            routes: table.routes_on(DEFAULT_TRANSPORT),
-            stack: table.stack(),
-            solo_turn: SoloTurn::default(),
-        };
+        let routes = table.routes_on(DEFAULT_TRANSPORT);
+        let parts = EngineParts::new(client.clone(), DEFAULT_TRANSPORT, routes, table.stack());
         let engine = if parts.routes.is_empty() { None } else { Some(Engine::start(parts).await?) };
         Ok(Replica { client, outlet, running: Arc::new(Mutex::new(Some(Running { engine }))) })
     }

@@ -1,16 +1,26 @@
-//! The memory transport with one planted fault.
+//! A correct transport with one planted fault.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use postroad_core::{
     Envelope, Error, ErrorKind, Headers, Pattern, Result, StartFrom, Subject, async_trait,
     transport::{
-        DeadLetter, Deliveries, Delivery, Identity, Lease, MicroserviceTransport, Operations,
-        Progress, Receipt, Reply, Settle, Subscriptions, TransportHealth,
+        DeadLetter, Deliveries, Delivery, DynTransport, Identity, Lease, MicroserviceTransport,
+        Operations, Progress, Receipt, Reply, Settle, Subscriptions, TransportHealth,
     },
 };
-use postroad_memory::MemoryTransport;
+
+/// The header of an event that stands for a record that does not decode.
+pub const GARBAGE: &str = "garbage";
+/// The header in which a key travels where the broker does not see it.
+const HIDDEN_KEY: &str = "hidden-key";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -20,6 +30,11 @@ pub enum Fault {
     IgnoresTheNamespace,
     SkipsTheHistory,
     IgnoresStartFromNow,
+    ShowsThePassword,
+    CountsNoDataLoss,
+    TrimsWhatAStoppedServiceNeeds,
+    KeepsItsStallsToItself,
+    ListensThoughNothingIsWanted,
     // When it writes.
     ConfirmsAnEventThatItDropped,
     LetsLaterEventsOvertake,
@@ -28,6 +43,8 @@ pub enum Fault {
     ConfusesDotAndUnderscore,
     ResendsAFailedCall,
     WaitsOutAnUnservedCall,
+    SpreadsAKeyOverReplicas,
+    FailsCallsAtAReconnect,
     // When it delivers.
     SettlesEarly,
     ChangesTheId,
@@ -38,9 +55,16 @@ pub enum Fault {
     ForgetsTheDeadline,
     TrustsTheCallersClock,
     ReplaysToEveryHandler,
+    DropsTheSource,
+    KeepsOneValueOfAHeader,
+    CountsNoTakeovers,
+    DropsACallThatWasTakenOver,
+    SkipsGarbage,
+    HidesALostLeaseFromQueuedWork,
     // When it settles.
     LosesAnAcknowledgement,
     LosesARelease,
+    KeepsADeadReplicasWork,
     HidesAFailedDeadLetter,
     DropsADeadLettersBytes,
     MisroutesAReply,
@@ -48,16 +72,26 @@ pub enum Fault {
     // Otherwise.
     HidesItsSiblings,
     IsAlwaysReady,
+    ForgetsStoppedPatterns,
+    NeverSignsOff,
 }
 
 pub struct Faulty {
-    inner: MemoryTransport,
+    inner: DynTransport,
     fault: Option<Fault>,
+    /// A password that the broker refuses.
+    pub wrong_password: Option<String>,
+    pub has_reconnected: Arc<AtomicBool>,
 }
 
 impl Faulty {
-    pub fn new(inner: MemoryTransport, fault: Option<Fault>) -> Self {
-        Self { inner, fault }
+    pub fn new(inner: impl MicroserviceTransport, fault: Option<Fault>) -> Self {
+        Self {
+            inner: Arc::new(inner),
+            fault,
+            wrong_password: None,
+            has_reconnected: Arc::default(),
+        }
     }
 }
 
@@ -68,6 +102,11 @@ impl MicroserviceTransport for Faulty {
     }
 
     async fn init(&self, identity: &Identity) -> Result<()> {
+        if let Some(password) = &self.wrong_password {
+            let shown = if self.fault == Some(Fault::ShowsThePassword) { password } else { "***" };
+            return Err(Error::new(ErrorKind::Unavailable, format!("cannot log in with {shown}")));
+        }
+        let unrelated = Identity::new("unrelated", identity.settings.clone())?;
         let mut identity = identity.clone();
         match self.fault {
             Some(Fault::GivesEachReplicaItsOwnGroup) => identity.service = identity.replica.clone(),
@@ -75,15 +114,24 @@ impl MicroserviceTransport for Faulty {
             Some(Fault::IgnoresTheNamespace) => identity.settings.namespace = "everyone".into(),
             Some(Fault::SkipsTheHistory) => identity.settings.start_from = StartFrom::Now,
             Some(Fault::IgnoresStartFromNow) => identity.settings.start_from = StartFrom::Beginning,
+            Some(Fault::CountsNoDataLoss) => identity.counters = unrelated.counters,
+            Some(Fault::KeepsItsStallsToItself) => identity.stalls = unrelated.stalls,
             _ => {}
         }
         self.inner.init(&identity).await
     }
 
-    async fn listen(&self, wanted: Subscriptions) -> Result<Deliveries> {
+    async fn listen(&self, mut wanted: Subscriptions) -> Result<Deliveries> {
+        if self.fault == Some(Fault::ListensThoughNothingIsWanted) {
+            wanted.events.push(Pattern::new("*")?);
+        }
+        if self.fault == Some(Fault::TrimsWhatAStoppedServiceNeeds) {
+            // The service's own queue goes, and what is left is the short history.
+            self.operations().expect("it has them").remove_service("worker", None).await?;
+        }
         let (fault, last_reply) = (self.fault, Arc::default());
         Ok(self.inner.listen(wanted).await?.map(move |batch| {
-            batch.into_iter().map(|delivery| tamper(delivery, fault, &last_reply)).collect()
+            batch.into_iter().filter_map(|delivery| tamper(delivery, fault, &last_reply)).collect()
         }))
     }
 
@@ -91,6 +139,9 @@ impl MicroserviceTransport for Faulty {
         match (self.inner.send(request.clone()).await, self.fault) {
             (Err(_), Some(Fault::ResendsAFailedCall)) => self.inner.send(request).await,
             (Err(_), Some(Fault::WaitsOutAnUnservedCall)) => std::future::pending().await,
+            (_, Some(Fault::FailsCallsAtAReconnect)) if self.has_reconnected.load(SeqCst) => {
+                Err(Error::new(ErrorKind::Unavailable, "the reply came during a reconnect"))
+            }
             (reply, _) => reply,
         }
     }
@@ -106,6 +157,9 @@ impl MicroserviceTransport for Faulty {
             Some(Fault::LetsLaterEventsOvertake) if event.body() == r#"{"n":42}"# => {
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }
+            Some(Fault::SpreadsAKeyOverReplicas) => {
+                event.headers.append(HIDDEN_KEY, event.key.take().as_deref());
+            }
             Some(Fault::IgnoresTheAddress) => event.target = None,
             Some(Fault::ConfusesDotAndUnderscore) => {
                 event.subject = Subject::new(&event.subject.replace('_', "."))?;
@@ -116,6 +170,9 @@ impl MicroserviceTransport for Faulty {
     }
 
     async fn destroy(&self) -> Result<()> {
+        if self.fault == Some(Fault::NeverSignsOff) {
+            return Ok(());
+        }
         self.inner.destroy().await
     }
 
@@ -129,6 +186,10 @@ impl MicroserviceTransport for Faulty {
     async fn sibling_patterns(&self) -> Result<Vec<Pattern>> {
         match self.fault {
             Some(Fault::HidesItsSiblings) => Ok(Vec::new()),
+            Some(Fault::ForgetsStoppedPatterns) => {
+                let status = self.operations().expect("it has them").status(None).await?;
+                Ok(status.into_iter().flat_map(|service| service.live_patterns).collect())
+            }
             _ => self.inner.sibling_patterns().await,
         }
     }
@@ -144,9 +205,35 @@ impl MicroserviceTransport for Faulty {
 
 type LastReply = Arc<Mutex<Option<Reply>>>;
 
-fn tamper(mut delivery: Delivery, fault: Option<Fault>, last_reply: &LastReply) -> Delivery {
+fn tamper(
+    mut delivery: Delivery,
+    fault: Option<Fault>,
+    last_reply: &LastReply,
+) -> Option<Delivery> {
     let envelope = Arc::make_mut(&mut delivery.envelope);
+    if envelope.headers.get(GARBAGE).is_some() {
+        delivery.defect = Some("it is garbage".into());
+    }
+    let is_dropped = match fault {
+        Some(Fault::SkipsGarbage) => delivery.defect.is_some(),
+        Some(Fault::DropsACallThatWasTakenOver) => delivery.takeovers > 0,
+        _ => false,
+    };
+    if is_dropped {
+        delivery.receipt.done();
+        return None;
+    }
+    let mut lease = delivery.receipt.lease().clone();
     match fault {
+        Some(Fault::DropsTheSource) => envelope.source = "".into(),
+        Some(Fault::CountsNoTakeovers) => delivery.takeovers = 0,
+        Some(Fault::KeepsOneValueOfAHeader) => envelope.headers.insert("twice", "2"),
+        Some(Fault::SpreadsAKeyOverReplicas) => {
+            envelope.key = envelope.headers.get_bytes(HIDDEN_KEY).map(|key| key.to_vec().into());
+        }
+        Some(Fault::HidesALostLeaseFromQueuedWork) if envelope.body() != r#"{"n":0}"# => {
+            lease = Deliveries::channel(&Subscriptions::default()).0.lease();
+        }
         Some(Fault::ChangesTheId) => envelope.id = uuid::Uuid::new_v4().into(),
         Some(Fault::DropsHeaders) => envelope.headers = Headers::new(),
         Some(Fault::DropsTheKey) => envelope.key = None,
@@ -163,6 +250,7 @@ fn tamper(mut delivery: Delivery, fault: Option<Fault>, last_reply: &LastReply) 
     let (inner, tag) = delivery.receipt.parts();
     let settler = Arc::new(Settler {
         inner: Arc::clone(inner),
+        lease,
         receipt: Mutex::default(),
         fault,
         last_reply: Arc::clone(last_reply),
@@ -173,11 +261,12 @@ fn tamper(mut delivery: Delivery, fault: Option<Fault>, last_reply: &LastReply) 
     } else {
         *settler.receipt.lock() = Some(receipt);
     }
-    delivery
+    Some(delivery)
 }
 
 struct Settler {
     inner: Arc<dyn Settle>,
+    lease: Lease,
     receipt: Mutex<Option<Receipt>>,
     fault: Option<Fault>,
     last_reply: LastReply,
@@ -186,7 +275,7 @@ struct Settler {
 #[async_trait]
 impl Settle for Settler {
     fn lease(&self) -> &Lease {
-        self.inner.lease()
+        &self.lease
     }
 
     fn done(&self, _: u64) {
@@ -218,6 +307,9 @@ impl Settle for Settler {
     fn release(&self, _: u64, progress: Option<Progress>) {
         match self.receipt.lock().take() {
             Some(receipt) if self.fault == Some(Fault::LosesARelease) => receipt.done(),
+            Some(receipt) if self.fault == Some(Fault::KeepsADeadReplicasWork) => {
+                std::mem::forget(receipt);
+            }
             Some(receipt) => receipt.release(progress),
             None => {}
         }

@@ -3,47 +3,23 @@
 //! The clock is paused, so a wait for what never comes takes no time.
 
 mod faulty;
+mod fixtures;
 
-use std::sync::Arc;
-
-use faulty::{Fault, Faulty};
-use postroad_conformance::{Fixture, Guarantee, Outage, RefuseDeadLetters, Rig, cases, check};
-use postroad_core::{async_trait, transport::DynTransport};
-use postroad_memory::MemoryBroker;
-
-struct Planted(MemoryBroker, Option<Fault>);
-
-impl Fixture for Planted {
-    fn transport(&self, _: &str) -> DynTransport {
-        Arc::new(Faulty::new(self.0.transport(), self.1))
-    }
-}
-
-#[async_trait]
-impl RefuseDeadLetters for Planted {
-    async fn refuse_dead_letters(&self, _: &str, _: &str) {
-        self.0.refuse_dead_letters(true);
-    }
-
-    async fn accept_dead_letters(&self, _: &str, _: &str) {
-        self.0.refuse_dead_letters(false);
-    }
-}
-
-#[async_trait]
-impl Outage for Planted {
-    async fn begin_outage(&self) {
-        self.0.begin_outage();
-    }
-
-    async fn end_outage(&self) {
-        self.0.end_outage();
-    }
-}
+use faulty::Fault;
+use fixtures::{OnRedis, Planted};
+use postroad_conformance::{
+    DataLoss, Disconnect, Fixture, Garbage, Guarantee, Leftovers, Outage, RefuseDeadLetters, Rig,
+    Secrets, SmallHistory, cases, check,
+};
 
 /// The case passes without the fault, and with it fails and says `evidence`.
-async fn assert_caught(fault: Fault, evidence: &str, case: impl AsyncFn(&Rig, &Planted)) {
-    let run = |fault| check(Guarantee::Delivery, Planted(MemoryBroker::new(), fault), &case);
+async fn assert_caught<F: Fixture>(
+    fixture: fn(Option<Fault>) -> F,
+    fault: Fault,
+    evidence: &str,
+    case: impl AsyncFn(&Rig, &F),
+) {
+    let run = |fault| check(Guarantee::Delivery, fixture(fault), &case);
     run(None).await.expect("the case passes without the fault");
     let breach = run(Some(fault)).await.expect_err("the case misses the fault");
     assert!(breach.evidence.contains(evidence), "it fails for another reason: {}", breach.evidence);
@@ -56,7 +32,7 @@ macro_rules! caught {
             let case = async |rig: &Rig, _broker: &Planted| {
                 cases::$group::$case(rig $(, _broker as &dyn $hook)?).await;
             };
-            assert_caught(Fault::$fault, $evidence, case).await;
+            assert_caught(Planted::new, Fault::$fault, $evidence, case).await;
         }
     )+};
 }
@@ -105,6 +81,50 @@ caught! {
         by rolling_deploy::loses_no_event_of_a_new_handler, "are missing";
     false_readiness: IsAlwaysReady
         by outage::gives_errors_and_then_ends with Outage, "is not ready";
+    no_takeover: KeepsADeadReplicasWork by takeover::moves_a_dead_replicas_work, "are missing";
+    uncounted_deaths: CountsNoTakeovers by poison::alone_becomes_a_dead_letter, "killed 8 replicas";
+    unmarked_redelivery: CountsNoTakeovers by poison::tells_of_a_run_before_a_crash, "not marked";
+    key_in_two_replicas: SpreadsAKeyOverReplicas
+        by keys_across_replicas::keep_order_while_scaling, "key ";
+    call_lost_in_a_crash: DropsACallThatWasTakenOver
+        by durable_calls::run_again_after_a_crash, "TIMEOUT";
+    silent_loss: CountsNoDataLoss
+        by data_loss::is_counted_and_recovered_from with DataLoss, "the loss is counted";
+    trimmed_backlog: TrimsWhatAStoppedServiceNeeds
+        by trimming::spares_what_a_stopped_service_has_not_read with SmallHistory, "are missing";
+    dropped_source: DropsTheSource by source::and_time_are_the_senders, "the source of the event";
+    merged_headers: KeepsOneValueOfAHeader by raw_headers::keep_nulls_repeats_and_bytes, "twice";
+    skipped_garbage: SkipsGarbage by garbage::becomes_a_dead_letter with Garbage, "1 dead letters";
+    replicas_left_behind: NeverSignsOff
+        by leftovers::do_not_come_from_restarts with Leftovers, "nothing is left";
+    idle_group: ListensThoughNothingIsWanted
+        by leftovers::do_not_come_from_listening_to_nothing with Leftovers, "sender";
+    shown_password: ShowsThePassword
+        by secrets::stay_out_of_errors_and_health with Secrets, "the password shows";
+    skipped_in_a_rollback: ForgetsStoppedPatterns
+        by rollback::keeps_events_until_their_pattern_runs, "20 stranded events";
+    hidden_stall: KeepsItsStallsToItself
+        by stalls::show_in_the_status_and_leave_the_replica_ready, "[WaitingLimit]";
+}
+
+// These two cases freeze a thread, so they need the real clock. Their faults fail an assertion.
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn lost_replies() {
+    let case = async |rig: &Rig, broker: &Planted| {
+        cases::reconnect::loses_no_reply(rig, broker as &dyn Disconnect).await;
+    };
+    assert_caught(Planted::new, Fault::FailsCallsAtAReconnect, "during a reconnect", case).await;
+}
+
+/// The memory broker has no leases to lose.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn work_started_on_a_lost_lease() {
+    let case = async |rig: &Rig, _: &OnRedis| {
+        cases::fencing::cancels_the_work_of_a_replica_that_was_frozen(rig).await;
+    };
+    let fault = Fault::HidesALostLeaseFromQueuedWork;
+    assert_caught(OnRedis::new, fault, "it started work that it had lost", case).await;
 }
 
 #[test]
@@ -112,7 +132,7 @@ caught! {
 fn a_failure_names_its_guarantee() {
     postroad_conformance::run(
         Guarantee::StableId,
-        async || Planted(MemoryBroker::new(), Some(Fault::ChangesTheId)),
+        async || Planted::new(Some(Fault::ChangesTheId)),
         async |rig, _| cases::ids::stay_the_same(rig).await,
     );
 }

@@ -4,6 +4,7 @@ mod contract;
 mod message;
 mod ordered;
 mod outlet;
+mod targets;
 
 use std::{fmt, sync::Arc};
 

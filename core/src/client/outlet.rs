@@ -13,12 +13,14 @@ use std::{
 use bytes::Bytes;
 use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use parking_lot::Mutex;
+use smol_str::SmolStr;
 use tokio::{
     sync::oneshot,
     time::{Instant, timeout_at},
 };
 use tower::BoxError;
 
+use super::targets::Targets;
 use crate::{
     Counter, Envelope, Error, ErrorKind, Message, Result, Stack, Subject,
     settings::after,
@@ -120,6 +122,7 @@ struct Port {
     identity: Identity,
     closed: AtomicBool,
     watcher: OnceLock<Watcher>,
+    targets: Targets,
 }
 
 type Watcher = Box<dyn Fn(Option<&Error>) + Send + Sync>;
@@ -132,8 +135,13 @@ impl Outlet {
         identity: Identity,
         layers: impl FnOnce(Stack<Outbound>) -> Stack<Outbound>,
     ) -> Self {
-        let port =
-            Arc::new(Port { transport, identity, closed: false.into(), watcher: OnceLock::new() });
+        let port = Arc::new(Port {
+            transport,
+            identity,
+            closed: false.into(),
+            watcher: OnceLock::new(),
+            targets: Targets::default(),
+        });
         let bottom = Arc::clone(&port);
         let mut bare = Stack::from_fn(move |message: Outbound| {
             let port = Arc::clone(&bottom);
@@ -177,12 +185,16 @@ impl Outlet {
     /// first polls.
     pub async fn emit(&self, event: Envelope) -> Result<()> {
         self.0.port.admit(&event)?;
-        self.transport().emit(event).await
+        let target = event.target.clone();
+        self.transport().emit(event).await?;
+        self.0.port.note_target(target);
+        Ok(())
     }
 
     /// Refuses later messages with `SHUTDOWN`, and destroys the transport.
     pub async fn close(&self) -> Result<()> {
         self.0.port.closed.store(true, Relaxed);
+        self.0.port.targets.stop();
         self.transport().destroy().await
     }
 
@@ -214,6 +226,12 @@ impl Port {
         }
     }
 
+    fn note_target(&self, target: Option<SmolStr>) {
+        if let Some(target) = target {
+            self.targets.note(&target, &self.transport, &self.identity);
+        }
+    }
+
     fn timed_out(&self, subject: &Subject) -> Error {
         self.identity.counters.add(Counter::CallTimeouts, 1);
         Error::new(ErrorKind::Timeout, format_args!("no reply to {subject} came in time"))
@@ -232,6 +250,7 @@ impl Port {
         has_chosen_id: bool,
     ) -> Reply {
         self.admit(&event)?;
+        let target = event.target.clone();
         let mut write = match self.transport.broker_ids().filter(|_| !has_chosen_id) {
             None => self.transport.emit(*event).map_ok(|()| Bytes::new()).left_future(),
             Some(ids) => ids.emit_unnamed(*event).map_ok(|id| id.to_string().into()).right_future(),
@@ -245,6 +264,9 @@ impl Port {
         let counter = if written.is_ok() { Counter::Emitted } else { Counter::EmitFailures };
         self.identity.counters.add(counter, 1);
         self.report(written.as_ref().err());
+        if written.is_ok() {
+            self.note_target(target);
+        }
         written
     }
 

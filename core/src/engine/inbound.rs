@@ -1,10 +1,10 @@
 //! One attempt of one handler at one message.
 
-use std::{any::Any, sync::Arc};
+use std::{any::Any, future::poll_fn, sync::Arc, task::Poll};
 
 use tower::BoxError;
 
-use super::{Route, route::BoundRoute};
+use super::{Route, attempt::report_handler_reached, route::BoundRoute};
 use crate::{Client, Envelope, HandlerError, Message};
 
 /// A message on its way through the inbound layers to one handler.
@@ -13,12 +13,18 @@ pub struct Inbound {
     envelope: Arc<Envelope>,
     route: Arc<BoundRoute>,
     attempt: u32,
+    may_have_run: bool,
     extensions: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Inbound {
-    pub(super) fn new(envelope: Arc<Envelope>, route: Arc<BoundRoute>, attempt: u32) -> Self {
-        Self { envelope, route, attempt, extensions: Vec::new() }
+    pub(super) fn new(
+        envelope: Arc<Envelope>,
+        route: Arc<BoundRoute>,
+        attempt: u32,
+        may_have_run: bool,
+    ) -> Self {
+        Self { envelope, route, attempt, may_have_run, extensions: Vec::new() }
     }
 
     /// The message.
@@ -41,6 +47,17 @@ impl Inbound {
         self.attempt
     }
 
+    /// See [`Context::is_redelivery`](crate::Context::is_redelivery).
+    pub fn is_redelivery(&self) -> bool {
+        self.may_have_run || self.attempt > 1
+    }
+
+    /// Awaited by the service under all layers, before it calls the handler. It starts the handler's
+    /// timeout, and never returns if the layers have held the message back for too long to start.
+    pub fn start_handler(&self) -> impl Future<Output = ()> + Send + use<> {
+        poll_fn(|_| if report_handler_reached() { Poll::Ready(()) } else { Poll::Pending })
+    }
+
     /// The app's client.
     pub fn client(&self) -> &Client {
         &self.route.client
@@ -56,9 +73,8 @@ impl Inbound {
         self.extensions.iter().rev().find_map(|value| value.downcast_ref())
     }
 
-    pub(super) fn timeout(&self) -> std::time::Duration {
-        let timeout = self.route.timeout;
-        self.route().settings.batch.map_or(timeout, |batch| batch.longest_run(timeout))
+    pub(super) fn bound_route(&self) -> &Arc<BoundRoute> {
+        &self.route
     }
 }
 

@@ -4,6 +4,7 @@
 //! One task dispatches a transport's events and one each of its request routes, so that none can
 //! hold up another. Each owns its state and needs no lock.
 
+mod attempt;
 mod batch;
 mod events;
 mod inbound;
@@ -14,25 +15,29 @@ mod runner;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use tokio::{sync::Mutex, task::JoinSet};
+use tokio::{sync::RwLock, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use attempt::report_waiting;
 pub use batch::{BatchLimits, BatchOutcome, batched};
 pub use inbound::Inbound;
 pub use route::{Route, RouteId, RouteKind, RouteSettings};
 
 use crate::{
     Client, Result, Stack, Subject,
-    transport::{Deliveries, Feed, Subscriptions},
+    transport::{Deliveries, Feed, Identity, Subscriptions},
 };
 use route::BoundRoute;
 
 /// Lets one event at a time run alone. The engines of an app share one.
+///
+/// An engine holds it for reading while its event handlers run, and for writing while one runs alone.
 #[derive(Clone, Debug, Default)]
-pub struct SoloTurn(Arc<Mutex<()>>);
+pub struct SoloTurn(Arc<RwLock<()>>);
 
 /// What an engine is started with.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct EngineParts {
     /// The client that handlers are given.
     pub client: Client,
@@ -44,6 +49,18 @@ pub struct EngineParts {
     pub stack: Stack<Inbound>,
     /// Shared with the app's other engines.
     pub solo_turn: SoloTurn,
+}
+
+impl EngineParts {
+    /// The parts of an engine that is the only one in its app.
+    pub fn new(
+        client: Client,
+        transport: impl Into<String>,
+        routes: Vec<Route>,
+        stack: Stack<Inbound>,
+    ) -> Self {
+        Self { client, transport: transport.into(), routes, stack, solo_turn: SoloTurn::default() }
+    }
 }
 
 /// Runs the handlers of one transport. Dropping it cancels them.
@@ -63,14 +80,22 @@ struct Wiring {
     cut_off: CancellationToken,
 }
 
+impl Wiring {
+    fn identity(&self) -> &Identity {
+        self.outlet.identity()
+    }
+}
+
 impl Engine {
     /// Listens for what the routes handle, and starts to dispatch.
     pub async fn start(parts: EngineParts) -> Result<Self> {
         let EngineParts { client, transport, routes, stack, solo_turn } = parts;
         let outlet = client.transport(transport).outlet()?.clone();
         let (mut event_routes, mut request_routes) = (Vec::new(), Vec::new());
+        let passages = Arc::default();
         for route in routes {
-            let bound = BoundRoute::new(route, client.clone(), outlet.identity())?;
+            let bound =
+                BoundRoute::new(route, client.clone(), outlet.identity(), Arc::clone(&passages))?;
             match bound.route.kind {
                 RouteKind::Event => event_routes.push(bound),
                 RouteKind::Request => {
@@ -86,14 +111,17 @@ impl Engine {
         let deliveries = outlet.transport().listen(wanted).await?;
 
         let cut_off = CancellationToken::new();
+        let supervisor = outlet.identity().supervisor.clone();
         let wiring = Wiring { outlet, feed: deliveries.0.clone(), stack, cut_off: cut_off.clone() };
         let mut dispatchers = JoinSet::new();
         for (subject, route) in request_routes {
             if let Some(lane) = wiring.feed.requests(&subject) {
-                dispatchers.spawn(requests::dispatch(wiring.clone(), lane.clone(), route));
+                let dispatch = requests::dispatch(wiring.clone(), lane.clone(), route);
+                dispatchers.spawn(supervisor.watch("a dispatcher of calls", dispatch));
             }
         }
-        dispatchers.spawn(events::dispatch(wiring, event_routes, solo_turn));
+        let dispatch = events::dispatch(wiring, event_routes, solo_turn);
+        dispatchers.spawn(supervisor.watch("the dispatcher of events", dispatch));
         Ok(Self { deliveries, dispatchers, cut_off })
     }
 

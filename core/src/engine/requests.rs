@@ -7,6 +7,7 @@ use tokio::time::{Instant, MissedTickBehavior};
 
 use super::{
     Inbound, Wiring,
+    attempt::Outcome,
     read_ahead::ReadAhead,
     route::BoundRoute,
     runner::{LEASE_CHECK, Pace, Ran, Report, Runner, Started, TIME_SLICE, Task},
@@ -30,7 +31,8 @@ struct Dispatcher {
 }
 
 pub(super) async fn dispatch(wiring: Wiring, lane: Lane, route: Arc<BoundRoute>) {
-    let (runner, mut reports) = Runner::new(wiring.stack.clone());
+    let (runner, mut reports) =
+        Runner::new(wiring.stack.clone(), wiring.identity().supervisor.clone());
     let Wiring { feed, cut_off, .. } = wiring.clone();
     let mut dispatcher = Dispatcher {
         read_ahead: ReadAhead::new(route.concurrency),
@@ -63,6 +65,7 @@ pub(super) async fn dispatch(wiring: Wiring, lane: Lane, route: Arc<BoundRoute>)
             biased;
             () = &mut stopped, if !stopping => {
                 stopping = true;
+                dispatcher.route.stopping.cancel();
                 dispatcher.sweep();
             }
             () = cut_off.cancelled(), if stopping && !cut => {
@@ -79,7 +82,7 @@ pub(super) async fn dispatch(wiring: Wiring, lane: Lane, route: Arc<BoundRoute>)
 
 impl Dispatcher {
     fn identity(&self) -> &Identity {
-        self.wiring.outlet.identity()
+        self.wiring.identity()
     }
 
     /// Starts what can start. Returns whether the time slice ended first.
@@ -116,19 +119,31 @@ impl Dispatcher {
 
     fn start(&mut self, request: Delivery, now: &mut Instant) {
         let size = request.envelope.size();
-        if request.envelope.deadline.is_some_and(|deadline| deadline <= *now) {
-            self.identity().counters.add(Counter::RequestsExpired, 1);
-            self.read_ahead.leave(size);
-            return request.receipt.done();
+        if has_expired(&request, *now) {
+            return self.leave_unstarted(request, *now);
         }
-        let message = Inbound::new(Arc::clone(&request.envelope), Arc::clone(&self.route), 1);
+        let message = Inbound::new(
+            Arc::clone(&request.envelope),
+            Arc::clone(&self.route),
+            1,
+            request.takeovers > 0,
+        );
         let (token, lease) = (self.running.vacant_key(), request.receipt.lease());
-        match self.runner.start(token, message, lease, &mut self.pace, now) {
+        match self.runner.start(token, &self.route, message, lease, &mut self.pace, now) {
             Started::Ended(ran) => self.answer(request, ran),
             Started::Running(task) => {
                 self.read_ahead.running.add(size);
                 self.running.insert((task, request));
             }
+        }
+    }
+
+    /// Drops a request whose caller has given up, and releases any other.
+    fn leave_unstarted(&mut self, request: Delivery, now: Instant) {
+        self.read_ahead.leave(request.envelope.size());
+        if has_expired(&request, now) {
+            self.identity().counters.add(Counter::RequestsExpired, 1);
+            request.receipt.done();
         }
     }
 
@@ -151,11 +166,16 @@ impl Dispatcher {
 
     fn answer(&mut self, request: Delivery, ran: Ran) {
         self.route.record(&ran);
+        let result = match ran.outcome {
+            Outcome::Succeeded(payload) => Ok(payload),
+            Outcome::Failed(failure) => Err(failure),
+            Outcome::NotStarted => return self.leave_unstarted(request, Instant::now()),
+        };
         let Delivery { envelope, receipt, .. } = request;
         self.read_ahead.leave(envelope.size());
         let Identity { service, settings, counters, .. } = self.identity();
         let limit = settings.max_message_size;
-        let reply = match ran.outcome {
+        let reply = match result {
             Ok(payload) => check_size("the reply", payload.len(), limit).map(|()| payload),
             Err(failure) => Err(match failure.public() {
                 Some(own) => check_size("the handler's error", own.to_json().len(), limit)
@@ -195,6 +215,10 @@ impl Dispatcher {
             }
         }
     }
+}
+
+fn has_expired(request: &Delivery, now: Instant) -> bool {
+    request.envelope.deadline.is_some_and(|deadline| deadline <= now)
 }
 
 impl Drop for Dispatcher {

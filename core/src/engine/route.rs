@@ -11,15 +11,20 @@ use std::{
 use smol_str::SmolStr;
 use tokio_util::sync::CancellationToken;
 
-use super::BatchLimits;
-use super::runner::Ran;
+use super::{
+    BatchLimits,
+    attempt::{Outcome, Passages},
+    runner::Ran,
+};
 use crate::{
     Attempts, Backoff, Client, Error, HandlerRuns, Pattern, Result, Settings,
-    settings::check_handling, transport::Identity,
+    settings::check_handling,
+    transport::{Identity, Stalls},
 };
 
 /// One handler and what it handles.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Route {
     /// What the router finds the handler by.
     pub id: RouteId,
@@ -29,11 +34,30 @@ pub struct Route {
     pub pattern: Pattern,
     /// The handler's name, as logs, metrics and dead letters show it.
     pub name: SmolStr,
+    /// What tells the handler from others in another build too: the name that it was given, or the
+    /// full path of its function. A closure has neither.
+    pub origin: Option<SmolStr>,
+    /// Whether other handlers have the same name and pattern, so that `name` rests on their order.
+    pub shares_name: bool,
     /// Where it differs from the app.
     pub settings: RouteSettings,
 }
 
 impl Route {
+    /// A route with the app's settings, whose handler was given `name`.
+    pub fn new(kind: RouteKind, pattern: Pattern, name: impl Into<SmolStr>) -> Self {
+        let name = name.into();
+        Self {
+            id: RouteId::unique(),
+            kind,
+            pattern,
+            origin: Some(name.clone()),
+            name,
+            shares_name: false,
+            settings: RouteSettings::default(),
+        }
+    }
+
     /// Refuses settings under which the route could not work in an app with these.
     pub fn check(&self, app: &Settings) -> Result<()> {
         let own = &self.settings;
@@ -95,12 +119,19 @@ pub(super) struct BoundRoute {
     pub timeout: Duration,
     pub concurrency: usize,
     runs: Option<Arc<HandlerRuns>>,
-    /// Cancelled when the dispatcher of events begins to drain.
+    pub passages: Arc<Passages>,
+    pub stalls: Stalls,
+    /// Cancelled when its dispatcher begins to drain.
     pub stopping: CancellationToken,
 }
 
 impl BoundRoute {
-    pub fn new(route: Route, client: Client, identity: &Identity) -> Result<Arc<Self>> {
+    pub fn new(
+        route: Route,
+        client: Client,
+        identity: &Identity,
+        passages: Arc<Passages>,
+    ) -> Result<Arc<Self>> {
         route.check(&identity.settings)?;
         let (own, app) = (&route.settings, &identity.settings);
         let attempts = own.attempts.unwrap_or(app.attempts);
@@ -109,13 +140,30 @@ impl BoundRoute {
         let concurrency = own.concurrency.unwrap_or(app.concurrency);
         let stopping = CancellationToken::new();
         let runs = identity.counters.add_handler(&route);
-        let bound = Self { route, client, attempts, backoff, timeout, concurrency, runs, stopping };
+        let bound = Self {
+            route,
+            client,
+            attempts,
+            backoff,
+            timeout,
+            concurrency,
+            runs,
+            passages,
+            stalls: identity.stalls.clone(),
+            stopping,
+        };
         Ok(Arc::new(bound))
     }
 
     pub fn record(&self, ran: &Ran) {
-        if let Some(runs) = &self.runs {
-            runs.record(ran.took, ran.outcome.is_err());
+        match (&self.runs, &ran.outcome) {
+            (None, _) | (_, Outcome::NotStarted) => {}
+            (Some(runs), outcome) => runs.record(ran.took, matches!(outcome, Outcome::Failed(_))),
         }
+    }
+
+    /// How long one message's run may take, which for a batch handler covers several calls.
+    pub fn run_timeout(&self) -> Duration {
+        self.route.settings.batch.map_or(self.timeout, |batch| batch.longest_run(self.timeout))
     }
 }

@@ -57,6 +57,9 @@ pub struct Progress {
     /// The names of finished handlers, in a record that release 0.1.0 wrote.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub finished: Vec<SmolStr>,
+    /// A run was cut off before it ended.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub interrupted: bool,
     /// The handler that was started alone and has not come back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub solo: Option<SoloRun>,

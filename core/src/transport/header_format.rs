@@ -171,7 +171,7 @@ impl HeaderFormat {
         }
         if own.others > 0 || defect.is_some() {
             for (name, value) in headers {
-                if !name.starts_with(Headers::RESERVED_PREFIX) {
+                if !name.starts_with(Headers::RESERVED_PREFIX) || name == Headers::PROGRESS {
                     envelope.headers.append(name, value);
                 } else if defect.is_some() {
                     // Under their own names they would be taken for the dead letter's.

@@ -30,7 +30,6 @@ pub use operations::{Backlog, Operations, ServiceStatus, StoredDeadLetter};
 pub use schemes::{from_registered_scheme, register_scheme, registered_schemes};
 pub use stalls::{Stall, StallGuard, StallKind, Stalls};
 pub use supervisor::Supervisor;
-pub(crate) use supervisor::panic_text;
 pub use vitals::{TransportHealth, Vital, Vitals, persist};
 
 use crate::{

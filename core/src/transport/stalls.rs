@@ -6,7 +6,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use crate::Envelope;
+use super::vitals::retry;
+use crate::{Envelope, Result};
 
 /// Stalls travel in heartbeats, which must stay small.
 const MAX_DETAIL_LEN: usize = 400;
@@ -26,6 +27,10 @@ pub enum StallKind {
     WaitingLimit,
     /// A message is in a newer format, and waits for a replica that can read it.
     NewerFormat,
+    /// A layer has let no message through for as long as the handler's timeout.
+    Layer,
+    /// This replica has sent events to a service that has never run.
+    UnknownService,
     /// A transport's own reason, or a kind that only a later release knows.
     #[serde(other)]
     Other,
@@ -39,6 +44,8 @@ impl StallKind {
         Self::Progress,
         Self::WaitingLimit,
         Self::NewerFormat,
+        Self::Layer,
+        Self::UnknownService,
         Self::Other,
     ];
 
@@ -50,6 +57,8 @@ impl StallKind {
             Self::Progress => "progress",
             Self::WaitingLimit => "waiting_limit",
             Self::NewerFormat => "newer_format",
+            Self::Layer => "layer",
+            Self::UnknownService => "unknown_service",
             Self::Other => "other",
         }
     }
@@ -102,6 +111,23 @@ impl Stalls {
             tracing::warn!(kind = kind.name(), detail, "work is stalled");
         }
         StallGuard { stalls: self.clone(), kind }
+    }
+
+    /// Repeats `operation` until it succeeds, and is a stall from its first failure until then.
+    pub(crate) async fn persist<T, F>(
+        &self,
+        kind: StallKind,
+        what: &str,
+        operation: impl FnMut() -> F,
+    ) -> T
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let mut stall = None;
+        retry(operation, |error| {
+            stall.replace(self.raise(kind, format_args!("could not {what}: {error}")));
+        })
+        .await
     }
 
     /// What is stalled now: at most one entry for each kind.

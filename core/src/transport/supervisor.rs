@@ -1,14 +1,11 @@
 //! Noticing that a task or thread of the app has died.
 
-use std::{
-    any::Any,
-    panic::{AssertUnwindSafe, catch_unwind},
-};
+use std::panic::AssertUnwindSafe;
 
 use futures::FutureExt;
 use tokio::sync::watch;
 
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, panics};
 
 /// Watches an app's background tasks and threads. Clones share it.
 ///
@@ -33,15 +30,15 @@ impl Supervisor {
         let supervisor = self.clone();
         AssertUnwindSafe(task).catch_unwind().map(move |ended| {
             if let Err(panic) = ended {
-                supervisor.fail(name, &*panic);
+                supervisor.fail(name, &panics::message_of(panic));
             }
         })
     }
 
     /// Runs `work` on this thread, and reports its panic.
     pub fn watch_blocking(&self, name: &'static str, work: impl FnOnce()) {
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(work)) {
-            self.fail(name, &*panic);
+        if let Err(panic) = panics::catch(work) {
+            self.fail(name, &panic);
         }
     }
 
@@ -62,17 +59,11 @@ impl Supervisor {
         }
     }
 
-    fn fail(&self, name: &str, panic: &(dyn Any + Send)) {
-        let why = format!("{name} panicked: {}", panic_text(panic));
+    fn fail(&self, name: &str, panic: &str) {
+        let why = format!("{name} panicked: {panic}");
         self.0.send_modify(|failure| {
             failure.get_or_insert_with(|| Error::new(ErrorKind::Internal, &why));
         });
         tracing::error!("this replica gives up its work, since {why}");
     }
-}
-
-/// The message that a panic was raised with.
-pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> &str {
-    let formatted = panic.downcast_ref::<String>().map(String::as_str);
-    formatted.or_else(|| panic.downcast_ref().copied()).unwrap_or("no message")
 }

@@ -5,7 +5,7 @@ use std::{fmt::Display, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use slab::Slab;
 
-use crate::{Backoff, Result};
+use crate::{Backoff, Error, Result};
 
 /// Short enough that traffic resumes promptly after an outage.
 const REDIAL: Backoff =
@@ -119,7 +119,24 @@ impl Drop for Vital {
 }
 
 /// Repeats `operation` until it succeeds, and logs its first failure.
-pub async fn persist<T, F>(what: &str, mut operation: impl FnMut() -> F) -> T
+pub async fn persist<T, F>(what: &str, operation: impl FnMut() -> F) -> T
+where
+    F: Future<Output = Result<T>>,
+{
+    let mut has_failed = false;
+    retry(operation, |error| {
+        if !std::mem::replace(&mut has_failed, true) {
+            tracing::warn!("could not {what} yet: {error}");
+        }
+    })
+    .await
+}
+
+/// Repeats `operation` with growing pauses until it succeeds.
+pub(super) async fn retry<T, F>(
+    mut operation: impl FnMut() -> F,
+    mut on_failure: impl FnMut(Error),
+) -> T
 where
     F: Future<Output = Result<T>>,
 {
@@ -128,8 +145,7 @@ where
     loop {
         match operation().await {
             Ok(value) => return value,
-            Err(error) if failures == 0 => tracing::warn!("could not {what} yet: {error}"),
-            Err(_) => {}
+            Err(error) => on_failure(error),
         }
         failures = failures.saturating_add(1);
         tokio::time::sleep(backoff.wait(failures)).await;

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use postroad_core::{
     Backoff, HandlerError, Inbound, Settings, engine::RouteKind::Event, transport::Progress,
 };
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use crate::script::{Script, Settled, number};
 
@@ -37,9 +37,7 @@ struct World {
     /// The event that each key last started.
     latest: [usize; 4],
     faults: Vec<String>,
-    /// The machine stalled a drain for so long that it gave up on its handlers, which may then
-    /// run again.
-    was_abandoned: bool,
+    is_clock_paused: bool,
 }
 
 /// One run of one handler, which ends when dropped.
@@ -101,6 +99,7 @@ async fn run_replica(world: &Arc<Mutex<World>>, rng: &mut Rng) -> Vec<(usize, us
     settings.concurrency = world.lock().limit;
     settings.attempts = 3.into();
     settings.backoff = Backoff::fixed(Duration::from_micros(300));
+    let is_clock_paused = world.lock().is_clock_paused;
     let shared = world.clone();
     let (script, engine) =
         Script::start(settings, &ROUTES, move |m| handle(shared.clone(), m)).await;
@@ -124,11 +123,18 @@ async fn run_replica(world: &Arc<Mutex<World>>, rng: &mut Rng) -> Vec<(usize, us
         }
         script.settled(delivered + rng.usize(..=open.len())).await;
         match rng.u8(..5) {
-            _ if open.is_empty() => engine.take().unwrap().drain(Duration::ZERO).await,
-            0 => {
-                let start = Instant::now();
+            _ if open.is_empty() => engine.take().unwrap().drain(Duration::MAX).await,
+            0 if is_clock_paused => {
                 engine.take().unwrap().drain(Duration::from_millis(rng.u64(..2))).await;
-                world.lock().was_abandoned |= start.elapsed() >= Duration::from_secs(1);
+            }
+            // A drain abandons handlers a second after it has cut them off, and a busy machine can
+            // take that long. So on the real clock it is the lease's end that cuts them off.
+            0 => {
+                let cut_off = async {
+                    sleep(Duration::from_millis(rng.u64(..2))).await;
+                    stream.lease.revoke();
+                };
+                tokio::join!(engine.take().unwrap().drain(Duration::MAX), cut_off);
             }
             1 | 2 => stream.lease.recall(),
             3 => stream.lease.revoke(),
@@ -158,7 +164,7 @@ async fn run_replica(world: &Arc<Mutex<World>>, rng: &mut Rng) -> Vec<(usize, us
         .collect()
 }
 
-async fn check(seed: u64) {
+async fn check(seed: u64, is_clock_paused: bool) {
     let mut rng = Rng::with_seed(seed);
     let plan = |_| {
         let (subject, handlers) = SUBJECTS[rng.usize(..SUBJECTS.len())];
@@ -167,10 +173,17 @@ async fn check(seed: u64) {
         Planned { subject, handlers, key, takeovers, progress: None, is_done: false }
     };
     let events = (0..EVENTS).map(plan).collect();
-    let (limit, (running, succeeded, latest, faults, was_abandoned)) =
-        (rng.usize(1..8), Default::default());
-    let world =
-        World { rng: rng.fork(), limit, events, running, succeeded, latest, faults, was_abandoned };
+    let (limit, (running, succeeded, latest, faults)) = (rng.usize(1..8), Default::default());
+    let world = World {
+        rng: rng.fork(),
+        limit,
+        events,
+        running,
+        succeeded,
+        latest,
+        faults,
+        is_clock_paused,
+    };
     let world = Arc::new(Mutex::new(world));
 
     let mut ended = Vec::new();
@@ -179,9 +192,6 @@ async fn check(seed: u64) {
     }
 
     let world = world.lock();
-    if world.was_abandoned {
-        return;
-    }
     assert!(world.faults.is_empty(), "seed {seed}: {:?}", world.faults);
     ended.extend(&world.succeeded);
     ended.sort_unstable();
@@ -192,13 +202,13 @@ async fn check(seed: u64) {
 #[tokio::test(start_paused = true)]
 async fn with_handlers_run_by_the_dispatcher() {
     for seed in 0..200 {
-        check(seed).await;
+        check(seed, true).await;
     }
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 3)]
 async fn with_handlers_on_several_threads() {
     for seed in 1000..1040 {
-        check(seed).await;
+        check(seed, false).await;
     }
 }

@@ -101,7 +101,8 @@ async fn a_handler_is_cancelled_before_another_replica_may_have_its_event() {
     stream.lease.renew(start + Duration::from_secs(2));
     script.feed().events().push(vec![stream.delivery(0, "a", None)]);
 
-    assert!(matches!(script.settled(1).await[..], [(0, Settled::Released(None))]));
+    let settled = script.settled(1).await;
+    assert!(matches!(&settled[..], [(0, Settled::Released(Some(run)))] if run.interrupted));
     assert!((1500..1900).contains(&start.elapsed().as_millis()), "{:?}", start.elapsed());
 }
 
@@ -193,4 +194,16 @@ async fn a_drain_answers_cuts_off_or_releases_each_call_once() {
         ] if cut.kind() == ErrorKind::Shutdown),
         "{settled:?}"
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_transport_that_counts_takeovers_but_stores_no_progress_is_not_stalled() {
+    let (script, _engine) =
+        Script::start(Settings::default(), &[(Event, "a")], async |_| Ok(Bytes::new())).await;
+    script.stores_no_progress.store(true, SeqCst);
+    let mut suspect = script.stream().delivery(0, "a", None);
+    suspect.takeovers = 2;
+    script.feed().events().push(vec![suspect]);
+
+    assert!(matches!(script.settled(1).await[..], [(0, Settled::Done)]));
 }

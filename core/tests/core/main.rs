@@ -2,6 +2,7 @@
 
 mod any_order;
 mod engine;
+mod formats;
 mod header_format;
 mod messages;
 mod ordered;

@@ -12,10 +12,10 @@ use bytes::Bytes;
 use postroad_core::{
     Client, Envelope, Error, ErrorKind, HandlerError, Inbound, Outbound, Outlet, Pattern, Result,
     Settings, Stack, async_trait,
-    engine::{Engine, EngineParts, Route, RouteId, RouteKind},
+    engine::{Engine, EngineParts, Route, RouteKind},
     transport::{
         DeadLetter, Deliveries, Delivery, Feed, Identity, Lease, MicroserviceTransport, Progress,
-        Receipt, Reply, Settle, Subscriptions, TransportHealth,
+        Receipt, Reply, Settle, Stalls, Subscriptions, TransportHealth,
     },
 };
 use tokio::sync::watch;
@@ -37,9 +37,11 @@ pub struct Ledger {
 #[derive(Default)]
 pub struct Script {
     feed: OnceLock<Feed>,
+    stalls: OnceLock<Stalls>,
     pub ledger: watch::Sender<Ledger>,
     /// Fails every write and question.
     pub is_down: AtomicBool,
+    pub stores_no_progress: AtomicBool,
 }
 
 impl Script {
@@ -49,6 +51,7 @@ impl Script {
         layers: impl FnOnce(Stack<Outbound>) -> Stack<Outbound>,
     ) -> Client {
         let identity = Identity::new("scripted", settings).unwrap();
+        self.stalls.get_or_init(|| identity.stalls.clone());
         Client::new([Outlet::new("default", self.clone(), identity, layers)])
     }
 
@@ -62,25 +65,21 @@ impl Script {
         F: Future<Output = Result<Bytes, HandlerError>> + Send + 'static,
     {
         let script = Arc::<Self>::default();
-        let routes = routes.iter().enumerate().map(|(position, &(kind, pattern))| Route {
-            id: RouteId::unique(),
-            kind,
-            pattern: pattern.parse().unwrap(),
-            name: position.to_string().into(),
-            settings: Default::default(),
+        let routes = routes.iter().enumerate().map(|(position, &(kind, pattern))| {
+            Route::new(kind, pattern.parse().unwrap(), position.to_string())
         });
-        let engine = Engine::start(EngineParts {
-            client: script.client(settings, |bottom| bottom),
-            transport: "default".into(),
-            routes: routes.collect(),
-            stack: Stack::from_fn(move |message| Box::pin(handler(message))),
-            solo_turn: Default::default(),
-        });
+        let client = script.client(settings, |bottom| bottom);
+        let stack = Stack::from_fn(move |message| Box::pin(handler(message)));
+        let engine = Engine::start(EngineParts::new(client, "default", routes.collect(), stack));
         (script.clone(), engine.await.unwrap())
     }
 
     pub fn feed(&self) -> &Feed {
         self.feed.get().unwrap()
+    }
+
+    pub fn stalls(&self) -> &Stalls {
+        self.stalls.get().unwrap()
     }
 
     pub fn stream(self: &Arc<Self>) -> Arc<Stream> {
@@ -189,6 +188,9 @@ impl Settle for Stream {
     }
 
     async fn record(&self, _: u64, _: Progress) -> Result<()> {
+        if self.script.stores_no_progress.load(SeqCst) {
+            return Err(Error::new(ErrorKind::Unsupported, "no progress"));
+        }
         self.script.write(|_| {})
     }
 

@@ -26,7 +26,10 @@ pub trait Handler<T, S>: Sized {
 
     /// Names the handler for logs, metrics and dead letters. The default is the function's name.
     fn named(self, name: impl AsRef<str>) -> Endpoint<S, Self::Signature> {
-        self.into_endpoint().set(|it| it.name = Some(SmolStr::new(name)))
+        self.into_endpoint().set(|it| {
+            it.name = Some(SmolStr::new(name));
+            it.origin.clone_from(&it.name);
+        })
     }
 
     /// How often it runs for one event.
@@ -63,6 +66,7 @@ type Bind<S> = Arc<dyn Fn(&S) -> Stack<Inbound> + Send + Sync>;
 pub struct Endpoint<S, G = ()> {
     bind: Bind<S>,
     pub(super) name: Option<SmolStr>,
+    pub(super) origin: Option<SmolStr>,
     pub(super) record_name: Option<SmolStr>,
     pub(super) settings: RouteSettings,
     pub(super) layers: Layers<Inbound>,
@@ -82,7 +86,7 @@ impl<S, G> Endpoint<S, G> {
     #[must_use]
     pub fn recorded_as(self, name: impl AsRef<str>) -> Self {
         let name = Some(SmolStr::new(name));
-        Self { name: name.clone(), record_name: name, ..self }
+        Self { name: name.clone(), origin: name.clone(), record_name: name, ..self }
     }
 
     pub(super) fn with_signature<G2>(&self) -> Endpoint<S, G2> {
@@ -93,6 +97,7 @@ impl<S, G> Endpoint<S, G> {
         Endpoint {
             bind,
             name: self.name.clone(),
+            origin: self.origin.clone(),
             record_name: self.record_name.clone(),
             settings: self.settings.clone(),
             layers: self.layers.clone(),
@@ -108,8 +113,18 @@ impl<S> Endpoint<S> {
         let path = type_name::<F>();
         let name = path.split('<').next().and_then(|path| path.rsplit("::").next());
         let name = name.filter(|name| !name.is_empty() && !path.ends_with('}')).map(SmolStr::new);
+        let origin = name.is_some().then(|| SmolStr::new_static(path));
         let (record_name, settings, layers, contract, signature) = Default::default();
-        Self { bind: Arc::new(bind), name, record_name, settings, layers, contract, signature }
+        Self {
+            bind: Arc::new(bind),
+            name,
+            origin,
+            record_name,
+            settings,
+            layers,
+            contract,
+            signature,
+        }
     }
 
     fn set<G>(mut self, change: impl FnOnce(&mut Self)) -> Endpoint<S, G> {
@@ -154,6 +169,7 @@ where
             Stack::from_fn(move |message: Inbound| {
                 let (function, state) = (function.clone(), Arc::clone(&state));
                 Box::pin(async move {
+                    message.start_handler().await;
                     function.call_with(A::extract(&message, &state).await?).await.into_reply()
                 })
             })

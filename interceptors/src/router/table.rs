@@ -12,6 +12,7 @@ use postroad_core::{
 use tower::{Layer, Service};
 
 use super::Entry;
+use crate::Layers;
 
 /// A resolved [`Router`](super::Router).
 ///
@@ -57,10 +58,11 @@ impl RouteTable {
                      each a name of its own"
                 )));
             }
-            let id = RouteId::unique();
-            handlers.insert(id, endpoint.stack(&()));
-            routes
-                .push((transport, Route { id, kind, pattern, name, settings: endpoint.settings }));
+            let mut route = Route::new(kind, pattern, name);
+            handlers.insert(route.id, endpoint.stack(&()));
+            route.origin = endpoint.origin;
+            route.settings = endpoint.settings;
+            routes.push((transport, route));
         }
         make_names_distinct(&mut routes);
         Ok(Self { routes, handlers: Arc::new(handlers) })
@@ -74,6 +76,21 @@ impl RouteTable {
     /// The routes on the transport of this name.
     pub fn routes_on(&self, transport: &str) -> Vec<Route> {
         self.routes().filter(|(own, _)| *own == transport).map(|(_, route)| route.clone()).collect()
+    }
+
+    /// The table under an app's `layers`. Events share one instance of each layer, and each request
+    /// route has its own, so that a limit that one of them has used up holds up no other.
+    pub fn stack_under(&self, layers: &Layers<Inbound>) -> Stack<Inbound> {
+        if layers.is_empty() {
+            return self.stack();
+        }
+        let events = layers.wrap(self.stack());
+        let stack_of = |(_, route): &(_, Route)| match route.kind {
+            RouteKind::Event => (route.id, events.clone()),
+            RouteKind::Request => (route.id, layers.wrap(self.stack())),
+        };
+        let handlers = Arc::new(self.routes.iter().map(stack_of).collect());
+        Self { routes: Vec::new(), handlers }.stack()
     }
 
     /// The table over a service that refuses every message.
@@ -113,21 +130,30 @@ fn check_prefix(prefix: &str) -> Result<()> {
     if prefix.is_empty() { Ok(()) } else { Subject::new(prefix).map(drop) }
 }
 
-/// Progress and dead letters know a handler by name. A name that repeats gets its pattern added,
+/// Logs and dead letters know a handler by name. A name that repeats gets its pattern added,
 /// which does not depend on the order of routes, and only then a number.
 fn make_names_distinct(routes: &mut [(SmolStr, Route)]) {
-    let mut uses = HashMap::<_, usize>::default();
-    for (_, route) in routes.iter() {
-        *uses.entry(route.name.clone()).or_default() += 1;
+    let uses = count_names(routes);
+    for (_, route) in routes.iter_mut() {
+        if uses[&route.name] > 1 && route.name != route.pattern.as_str() {
+            route.name = format!("{}@{}", route.name, route.pattern).into();
+        }
     }
+    let uses = count_names(routes);
     let mut taken = HashSet::default();
     for (_, route) in routes {
-        let mut base = route.name.to_string();
-        if uses[&route.name] > 1 && base != route.pattern.as_str() {
-            base = format!("{base}@{}", route.pattern);
-        }
+        let base = route.name.to_string();
+        route.shares_name = uses[&route.name] > 1;
         let numbered = (2..).map(|number| format!("{base}#{number}"));
         let mut candidates = std::iter::once(base.clone()).chain(numbered);
         route.name = candidates.find(|name| taken.insert(name.clone())).unwrap_or_default().into();
     }
+}
+
+fn count_names(routes: &[(SmolStr, Route)]) -> HashMap<SmolStr, usize> {
+    let mut uses = HashMap::default();
+    for (_, route) in routes {
+        *uses.entry(route.name.clone()).or_default() += 1;
+    }
+    uses
 }

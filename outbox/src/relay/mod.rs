@@ -96,14 +96,14 @@ impl Component for Relay {
         });
         let dispatcher = Dispatcher::new(Arc::clone(&shared), self.pool.clone(), identity);
         let stop = CancellationToken::new();
-        let task = tokio::spawn({
+        let task = tokio::spawn(identity.supervisor.watch("the outbox's relay", {
             let (shared, stop) = (Arc::clone(&shared), stop.clone());
             async move {
                 let counting = stop.run_until_cancelled(figures::keep_counting(&shared));
                 tokio::join!(dispatcher.run(&stop), counting);
                 shared.connections.close().await;
             }
-        });
+        }));
         let task = Some(AbortOnDropHandle::new(task));
         *self.running.lock() = Some(Running { shared, stop, task });
         Ok(())

@@ -159,3 +159,33 @@ async fn health_names_the_transport_that_is_down() {
     audit.end_outage();
     assert!(shop.health().is_ready());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stop_goes_on_when_its_future_is_dropped() {
+    let test = TestBroker::new().await;
+    let work = async |client: Client| step(client, "handler ends").await;
+    let app = App::builder("shop").transport(test.transport());
+    let app = app.routes(Router::new().event("work", work));
+    let app = app.on_stop(|client| step(client, "stop hook")).start().await.unwrap();
+    let monitor = app.monitor();
+    test.client().emit("work", ()).await.unwrap();
+    sleep(millis(100)).await;
+
+    tokio::time::timeout(millis(100), app.shutdown()).await.unwrap_err();
+    sleep(seconds(5)).await;
+
+    assert_eq!(test.emitted::<String>("step"), ["handler ends", "stop hook"]);
+    assert_eq!(monitor.health().lifecycle, Lifecycle::Stopped);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_start_that_is_dropped_stops_what_it_had_started() {
+    let test = TestBroker::new().await;
+    let app = App::builder("shop").transport(test.transport()).component(Relay(Default::default()));
+
+    let start = app.on_start(|_| std::future::pending()).start();
+    tokio::time::timeout(seconds(1), start).await.unwrap_err();
+    sleep(seconds(1)).await;
+
+    assert_eq!(test.emitted::<String>("step"), ["relay starts", "relay flushes"]);
+}

@@ -188,3 +188,39 @@ async fn operations_show_watch_and_remove() {
     operations.remove_namespace().await.unwrap();
     assert_eq!(test.dead_letters("shop"), []);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_suspect_of_poison_runs_alone_on_every_transport_of_its_app() {
+    let (test, other) = (TestBroker::new().await, MemoryBroker::new());
+    test.client().emit("suspect", ()).await.unwrap();
+    for _ in 0..2 {
+        let doomed = test.start("shop", Router::new().event("suspect", hang)).await;
+        sleep(millis(10)).await;
+        doomed.crash();
+        doomed.stop().await.unwrap();
+    }
+    let notes = Notes::default();
+    let noting = |label: &'static str| {
+        let notes = notes.clone();
+        move || async move {
+            notes.add(format!("{label} starts"));
+            take_a_second().await;
+            notes.add(format!("{label} ends"));
+        }
+    };
+    let sender = App::builder("sender").transport(other.transport()).start().await.unwrap();
+    for _ in 0..3 {
+        sender.client().emit("plain", ()).key("one").await.unwrap();
+    }
+
+    let plain = Router::new().event("plain", noting("plain")).transport("other");
+    let routes = Router::new().event("suspect", noting("suspect")).merge(plain);
+    test.start_with("shop", |app| app.named_transport("other", other.transport()).routes(routes))
+        .await;
+    test.settled().await;
+    other.settled().await;
+
+    let story = notes.take().join(", ");
+    assert!(story.contains("suspect starts, suspect ends"), "{story}");
+    assert_eq!(story.matches("plain starts, plain ends").count(), 3, "{story}");
+}

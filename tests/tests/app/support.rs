@@ -50,6 +50,10 @@ pub fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
 }
 
+pub fn millis(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
 pub async fn nothing() {}
 
 pub async fn fail() -> Result<(), &'static str> {

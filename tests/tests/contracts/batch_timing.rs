@@ -1,12 +1,23 @@
 //! Batches under a paused clock: waits, timeouts and cancellation.
 
-use std::{future::pending, time::Duration};
+use std::{
+    future::pending,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
+use parking_lot::Mutex;
 use postroad::{
     App, Backoff, Endpoint, ErrorKind, Handler, HandlerError, Inbound, Json, Next, Router, State,
     batch, from_fn, memory::MemoryBroker,
 };
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
 
 use crate::broker::{Broker, Log, dead_letters, emit_rows, sorted};
 
@@ -192,4 +203,43 @@ async fn a_batch_that_cannot_work_fails_the_start() {
         assert_eq!(error.kind(), ErrorKind::InvalidConfig);
         assert!(error.message().contains(fault), "{error}");
     }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 3)]
+async fn a_batch_that_blocks_its_thread_blocks_no_other_and_keeps_its_events() {
+    const ROWS: u32 = 8;
+    let (calls, give_up) = (Arc::new(AtomicUsize::new(0)), watch::Sender::new(false));
+    let (unblock, blocked) = std::sync::mpsc::channel::<()>();
+    let (counted, blocked) = (Arc::clone(&calls), Arc::new(Mutex::new(blocked)));
+    let blocking = move |_: Vec<Json<u32>>| async move {
+        counted.fetch_add(1, SeqCst);
+        let _ = blocked.lock().recv_timeout(postroad_testbed::LIMIT);
+    };
+    let (given_up, orders) = (Log::<u32>::new(), give_up.clone());
+    let noted = given_up.clone();
+    let impatient = from_fn(move |message: Inbound, next: Next<Inbound>| {
+        let (mut order, noted, is_first) =
+            (orders.subscribe(), noted.clone(), message.attempt() == 1);
+        async move {
+            tokio::select! {
+                reply = next.run(message) => return reply,
+                _ = order.wait_for(|&give_up| give_up), if is_first => {}
+            }
+            noted.add([0]);
+            Err("it takes too long".into())
+        }
+    });
+    let handler = batch(blocking, ROWS as usize, 60 * SECOND).backoff(Duration::ZERO);
+    let routes = Router::new().event("row", handler.layer(impatient)).request("ask", async || {});
+    let app = Broker::memory().app("sink").routes(routes).start().await.unwrap();
+    emit_rows(&app, 0..ROWS).await;
+    postroad_testbed::eventually("the batch blocks", || calls.load(SeqCst) == 1).await;
+
+    give_up.send_replace(true);
+    given_up.wait_for(ROWS as usize).await;
+    app.client().send::<()>("ask", ()).await.unwrap();
+    assert_eq!((calls.load(SeqCst), app.metrics().events.retried), (1, 0));
+
+    drop(unblock);
+    postroad_testbed::eventually("all are handled", || app.metrics().events.handled == 8).await;
 }

@@ -2,6 +2,7 @@
 
 mod breaker;
 mod collector;
+mod failures;
 mod health;
 mod metrics;
 mod outages;

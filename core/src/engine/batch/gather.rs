@@ -1,8 +1,14 @@
 //! Gathering events into a batch, and cancelling the batch when one of them is cancelled.
 
-use std::{future::poll_fn, sync::Arc, task::Poll, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
-use futures::{FutureExt, future::BoxFuture};
+use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, oneshot},
@@ -13,7 +19,7 @@ use super::{
     BatchHandler, Ticket,
     split::{Member, Verdict, settle},
 };
-use crate::{HandlerError, Inbound, settings::after};
+use crate::{HandlerError, Inbound, engine::runner::ReportDelay, settings::after};
 
 /// How long a batch with a late event still waits: enough for the other keys that one batch freed.
 const BRIEF_WAIT: Duration = Duration::from_millis(1);
@@ -28,8 +34,7 @@ struct Batch {
     members: Mutex<Vec<Member>>,
     full: Notify,
     hurried: Notify,
-    /// The handler's work. It is here and not in the task, so that any member can drop it at once.
-    work: Mutex<Option<BoxFuture<'static, ()>>>,
+    has_started: AtomicBool,
     cancelled: Notify,
 }
 
@@ -68,7 +73,8 @@ impl Gatherer {
 
     fn seat(self: &Arc<Self>, message: &Inbound, ticket: &Ticket) -> Seat {
         let (sender, verdict) = oneshot::channel();
-        let member = Member { message: message.clone(), lease: ticket.lease.clone(), sender };
+        let member =
+            Member { message: message.clone(), lease: ticket.lease.clone(), sender, delay: None };
         let mut open = self.open.lock();
         let batch = open.take().unwrap_or_else(|| {
             let batch = Arc::<Batch>::default();
@@ -94,29 +100,26 @@ impl Gatherer {
             () = first.stopping.cancelled() => {}
         }
         self.open.lock().take_if(|open| Arc::ptr_eq(open, &batch));
-        let members = std::mem::take(&mut *batch.members.lock());
-        *batch.work.lock() = Some(settle(Arc::clone(&self.handler), members, first.timeout));
-        let work = poll_fn(|cx| match &mut *batch.work.lock() {
-            Some(work) => work.poll_unpin(cx),
-            None => Poll::Ready(()),
-        });
+        let mut members = std::mem::take(&mut *batch.members.lock());
+        for member in &mut members {
+            member.delay = ReportDelay::of(&member.message);
+        }
+        batch.has_started.store(true, SeqCst);
         tokio::select! {
-            () = work => {}
+            biased;
             () = batch.cancelled.notified() => {}
+            () = settle(Arc::clone(&self.handler), members, first.timeout) => {}
         }
     }
 }
 
 impl Drop for Seat {
-    /// Once a run is dropped, its key passes on. So by then no call that holds its event may be left.
+    /// A call that holds the event of a dropped run must end, so that the event can move on.
     fn drop(&mut self) {
         // Work that has yet to start leaves out a member whose channel is closed.
         self.verdict.close();
-        if self.verdict.is_terminated() || self.verdict.try_recv().is_ok() {
-            return;
-        }
-        let mut work = self.batch.work.lock();
-        if work.take().is_some() {
+        let has_verdict = self.verdict.is_terminated() || self.verdict.try_recv().is_ok();
+        if !has_verdict && self.batch.has_started.load(SeqCst) {
             self.batch.cancelled.notify_one();
         }
     }

@@ -61,6 +61,7 @@ pub fn batched(
         let gatherer = Arc::clone(if message.attempt() == 1 { &fresh } else { &retried });
         let busy_keys = Arc::clone(&busy_keys);
         Box::pin(async move {
+            message.start_handler().await;
             let key = busy_keys.key_of(message.envelope());
             gatherer.handle(&message, key.is_some_and(|key| busy_keys.take(key))).await?;
             key.inspect(|&key| busy_keys.free(key));

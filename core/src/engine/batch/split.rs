@@ -1,17 +1,31 @@
 //! Calling a batch's handler, and halving a batch that fails until the failure is one event's own.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use futures::future::{BoxFuture, join};
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{BatchHandler, BatchOutcome};
-use crate::{HandlerError, Inbound, engine::runner::finish, transport::Lease};
+use crate::{
+    HandlerError, Inbound,
+    engine::{
+        attempt::{Attempt, Outcome},
+        runner::ReportDelay,
+    },
+    transport::Lease,
+};
 
 pub(super) struct Member {
     pub message: Inbound,
     pub lease: Lease,
     pub sender: oneshot::Sender<Verdict>,
+    /// Held from the batch's start, so that the event's key stays taken while a call has the event.
+    pub delay: Option<ReportDelay>,
 }
 
 pub(super) enum Verdict {
@@ -66,5 +80,16 @@ pub(super) fn settle(
 
 async fn call(handler: &BatchHandler, members: &[Member], timeout: Duration) -> BatchOutcome {
     let messages = members.iter().map(|member| member.message.clone()).collect();
-    finish(async { handler(messages).await }, timeout).await
+    let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+    let (attempt, first_poll) =
+        Attempt::begin(|| handler(messages), &mut Context::from_waker(&waker));
+    let outcome = match first_poll {
+        Poll::Ready(outcome) => outcome,
+        Poll::Pending => attempt.finish(members[0].message.bound_route(), timeout, || true).await,
+    };
+    match outcome {
+        Outcome::Succeeded(results) => Ok(results),
+        Outcome::Failed(error) => Err(error),
+        Outcome::NotStarted => Err("the batch did not start".into()),
+    }
 }

@@ -8,17 +8,17 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::{Dispatcher, Ended, Event, EventId};
+use super::{Dispatcher, Ended, Event, EventId, progress};
 use crate::{
     Counter, Pattern, PatternSet,
     engine::runner::Task,
-    transport::{Delivery, persist},
+    transport::{Delivery, HandlerProgress, StallKind},
 };
 
 /// After this many deaths of its holders an event runs alone.
 const TAKEOVERS_TO_SUSPECT: u32 = 2;
 
-/// Events that no handler of this replica matches, but that a newer replica may want.
+/// Events that no handler of this replica matches, but that the service may want in another build.
 ///
 /// Only an answer to a question asked after they were read can say so. One question covers all that
 /// came while the one before it was under way, which makes skipping cheap.
@@ -46,10 +46,12 @@ impl Strays {
 impl Dispatcher {
     pub(super) fn take_in(&mut self, batch: Vec<Delivery>) {
         self.wiring.outlet.identity().counters.add(Counter::EventsReceived, batch.len() as u64);
-        for Delivery { envelope, receipt, progress, takeovers, defect, newer_format } in batch {
+        for Delivery { mut envelope, receipt, progress, takeovers, defect, newer_format } in batch {
             if takeovers > 0 {
                 self.count(Counter::Takeovers);
             }
+            let handed_over = progress::detach(&mut envelope);
+            let progress = progress.or(handed_over);
             let size = envelope.size();
             let is_unreadable = match &envelope.key {
                 Some(key) if newer_format => {
@@ -67,7 +69,9 @@ impl Dispatcher {
                 key.map(|key| self.key_hasher.hash_one((envelope.subject.first_segment(), key)));
             let was_alone = progress.as_ref().is_some_and(|progress| progress.solo.is_some());
             self.read_ahead.active.add(size);
+            let may_have_run = takeovers > 0 || progress.is_some() || envelope.handler.is_some();
             let id = self.events.insert(Event {
+                may_have_run,
                 envelope,
                 receipt,
                 progress,
@@ -118,27 +122,22 @@ impl Dispatcher {
             self.events[id].is_unfinished = true;
             return self.settle(id);
         }
-        let envelope = &self.events[id].envelope;
-        let matching = self.patterns.matching(&envelope.subject);
-        let matches = matching.len();
+        let matches = self.patterns.matching(&self.events[id].envelope.subject).len();
         if matches == 0 {
             return self.strays.unasked.push(id);
         }
-        // A replay is for the handler that failed. If that one is gone, all get it.
-        let only = envelope.handler.as_ref().and_then(|name| {
-            matching
-                .iter()
-                .copied()
-                .find(|&handler| self.handlers[handler].route.route.name == *name)
-        });
+        self.upgrade_progress(id);
+        let replayed_for = self.replayed_for(id);
         for nth in 0..matches {
             let event = &self.events[id];
             let handler = self.patterns.matching(&event.envelope.subject)[nth];
-            let name = &self.handlers[handler].route.route.name;
-            let has_finished = event.progress.as_ref().is_some_and(|p| p.finished.contains(name));
-            if !has_finished && only.is_none_or(|only| only == handler) {
+            let record = self.handlers[handler].key.read(event.progress.as_deref());
+            if let HandlerProgress::Failed(failures) = record
+                && replayed_for.is_none_or(|named| self.may_be_same_handler(named, handler))
+            {
                 let is_suspect = event.is_suspect;
                 let job = self.add_job(id, Some(handler));
+                self.jobs[job].failures = failures;
                 self.enqueue(job, is_suspect);
             }
         }
@@ -147,15 +146,31 @@ impl Dispatcher {
         }
     }
 
+    /// A replay is for the handler that failed. If that one is gone, all get it.
+    fn replayed_for(&mut self, id: EventId) -> Option<usize> {
+        let envelope = &self.events[id].envelope;
+        let name = envelope.handler.as_ref()?;
+        let mut matching = self.patterns.matching(&envelope.subject).iter().copied();
+        matching.find(|&handler| self.handlers[handler].route.route.name == *name)
+    }
+
+    /// Handlers that are numbered may have swapped their numbers since a dead letter named one.
+    fn may_be_same_handler(&self, one: usize, other: usize) -> bool {
+        let (a, b) = (&self.handlers[one].route.route, &self.handlers[other].route.route);
+        one == other || (a.shares_name && b.shares_name && a.pattern == b.pattern)
+    }
+
     pub(super) fn ask_about_strays(&mut self) {
         if self.strays.question.is_some() || self.strays.unasked.is_empty() {
             return;
         }
         std::mem::swap(&mut self.strays.asked, &mut self.strays.unasked);
         let transport = Arc::clone(self.wiring.outlet.transport());
-        self.strays.question = Some(self.runner.spawn(Strays::TOKEN, async move {
+        let stalls = self.wiring.identity().stalls.clone();
+        self.strays.question = Some(self.runner.spawn(Strays::TOKEN, None, async move {
+            let ask = || transport.sibling_patterns();
             Ended::Siblings(
-                persist("read other replicas' routes", || transport.sibling_patterns()).await,
+                stalls.persist(StallKind::HandOver, "read the service's patterns", ask).await,
             )
         }));
     }
@@ -190,11 +205,19 @@ impl Dispatcher {
     }
 
     fn hand_over(&mut self, id: EventId, pattern: Pattern) {
-        let event = Arc::clone(&self.events[id].envelope);
+        let Event { envelope, progress, may_have_run, .. } = &self.events[id];
+        let mut event = (**envelope).clone();
+        if *may_have_run {
+            let mut progress = progress.as_deref().cloned().unwrap_or_default();
+            progress.interrupted = true;
+            progress::attach(&mut event, &progress);
+        }
+        let stalls = self.wiring.identity().stalls.clone();
         let transport = Arc::clone(self.wiring.outlet.transport());
         let job = self.add_job(id, None);
         self.write(job, async move {
-            persist("hand an event over", || transport.hand_over(&pattern, (*event).clone())).await;
+            let write = || transport.hand_over(&pattern, event.clone());
+            stalls.persist(StallKind::HandOver, "hand an event over", write).await;
             Counter::EventsHandedOver
         });
     }

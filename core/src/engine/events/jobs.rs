@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::{Dispatcher, Ended, EventId, Job, JobId, Stage};
+use super::{Dispatcher, Ended, EventId, Handler, Job, JobId, Stage};
 use crate::{
     Counter, Envelope, HandlerError, Inbound,
     engine::{
+        attempt::Outcome,
         batch::Ticket,
         runner::{Ran, Started, Task},
     },
     settings::after,
-    transport::{DeadLetter, Progress, persist},
+    transport::{DeadLetter, HandlerProgress, StallKind},
 };
 
 const MAX_ERROR_LEN: usize = 4096;
@@ -26,10 +27,8 @@ impl Stage {
 impl Dispatcher {
     /// A job that the caller moves to its first stage.
     pub(super) fn add_job(&mut self, id: EventId, handler: Option<usize>) -> JobId {
-        let event = &mut self.events[id];
-        event.open_jobs += 1;
-        let failures = event.progress.as_ref().map_or(0, |progress| progress.attempts);
-        self.jobs.insert(Job { event: id, handler, failures, stage: Stage::BackingOff })
+        self.events[id].open_jobs += 1;
+        self.jobs.insert(Job { event: id, handler, failures: 0, stage: Stage::BackingOff })
     }
 
     /// An event with no busy job counts as waiting.
@@ -56,6 +55,10 @@ impl Dispatcher {
         if !self.suspects.is_empty() {
             return self.start_suspect(*now);
         }
+        let is_idle = self.pools.iter().all(|pool| pool.queue.is_empty());
+        if is_idle || !self.company.join(&self.solo_turn) {
+            return false;
+        }
         let mut took_any = false;
         for pool in 0..self.pools.len() {
             // Each pool starts at least one, so that a busy one cannot use up every slice.
@@ -77,7 +80,8 @@ impl Dispatcher {
             return self.end_job(id, false);
         };
         let lease = self.events[self.jobs[id].event].receipt.lease();
-        match self.runner.start(id, message, lease, &mut self.handlers[handler].pace, now) {
+        let Handler { route, pace, .. } = &mut self.handlers[handler];
+        match self.runner.start(id, route, message, lease, pace, now) {
             Started::Ended(ran) => self.ran(id, ran),
             Started::Running(task) => self.take_slot(id, handler, task),
         }
@@ -90,8 +94,12 @@ impl Dispatcher {
         let event = &self.events[job.event];
         let route = Arc::clone(&self.handlers[handler].route);
         let ticket = Ticket::new(&route, event.receipt.lease(), event.is_suspect);
-        let mut message =
-            Inbound::new(Arc::clone(&event.envelope), route, job.failures.saturating_add(1));
+        let mut message = Inbound::new(
+            Arc::clone(&event.envelope),
+            route,
+            job.failures.saturating_add(1),
+            event.may_have_run,
+        );
         if let Some(ticket) = ticket {
             message.insert_extension(ticket);
         }
@@ -121,12 +129,13 @@ impl Dispatcher {
         ran.computed.inspect(|&computed| self.handlers[handler].pace.record(computed));
         self.acquit(id, handler);
         match ran.outcome {
-            Ok(_) => {
+            Outcome::Succeeded(_) => {
                 self.count(Counter::EventsHandled);
                 self.innocents += usize::from(self.events[self.jobs[id].event].is_suspect);
                 self.end_job(id, true);
             }
-            Err(error) => self.failed(id, handler, &error),
+            Outcome::Failed(error) => self.failed(id, handler, &error),
+            Outcome::NotStarted => self.end_job(id, false),
         }
     }
 
@@ -139,7 +148,9 @@ impl Dispatcher {
         if error.is_permanent() || !route.attempts.allow_more_than(attempt) {
             return self.write_dead_letter(job_id, error.to_string());
         }
-        self.note(event, |progress| progress.attempts = progress.attempts.max(attempt));
+        let progress = self.events[event].progress.get_or_insert_default();
+        self.handlers[handler].key.write(progress, HandlerProgress::Failed(attempt));
+        self.save_progress(event);
         self.count(Counter::Retries);
         let wait = route.backoff.wait(attempt);
         let Envelope { id, subject, .. } = &*self.events[event].envelope;
@@ -156,12 +167,20 @@ impl Dispatcher {
         }
     }
 
-    fn note(&mut self, id: EventId, change: impl FnOnce(&mut Progress)) {
-        let event = &mut self.events[id];
-        let progress = event.progress.get_or_insert_default();
-        change(progress);
-        let (settler, tag) = event.receipt.parts();
-        settler.note(tag, (**progress).clone());
+    fn save_progress(&self, id: EventId) {
+        let event = &self.events[id];
+        if let Some(progress) = &event.progress {
+            let (settler, tag) = event.receipt.parts();
+            settler.note(tag, (**progress).clone());
+        }
+    }
+
+    /// Tells the event's next holder that a job was cancelled after its handler may have run.
+    pub(super) fn note_interruption(&mut self, id: JobId) {
+        let job = &self.jobs[id];
+        if job.handler.is_some() {
+            self.events[job.event].progress.get_or_insert_default().interrupted = true;
+        }
     }
 
     pub(super) fn write_dead_letter(&mut self, job_id: JobId, mut error: String) {
@@ -181,9 +200,10 @@ impl Dispatcher {
             error = letter.error, "an event becomes a dead letter",
         );
         let (settler, tag) = event.receipt.parts();
-        let settler = Arc::clone(settler);
+        let (settler, stalls) = (Arc::clone(settler), self.wiring.identity().stalls.clone());
         self.write(job_id, async move {
-            persist("write a dead letter", || settler.dead_letter(tag, &letter)).await;
+            let write = || settler.dead_letter(tag, &letter);
+            stalls.persist(StallKind::DeadLetter, "write a dead letter", write).await;
             Counter::DeadLetters
         });
     }
@@ -194,7 +214,7 @@ impl Dispatcher {
         id: JobId,
         write: impl Future<Output = Counter> + Send + 'static,
     ) {
-        let task = self.runner.spawn(id, async { Ended::Written(write.await) });
+        let task = self.runner.spawn(id, None, async { Ended::Written(write.await) });
         // The sweep that cancels every task may have come already.
         let lease = self.events[self.jobs[id].event].receipt.lease();
         if self.wiring.cut_off.is_cancelled() || lease.is_lost(Instant::now()) {
@@ -214,12 +234,11 @@ impl Dispatcher {
         let (open_jobs, busy_jobs) = (event.open_jobs, event.busy_jobs);
         let may_return = open_jobs > 0 || event.is_unfinished;
         if let Some(handler) = job.handler.filter(|_| finished && may_return) {
-            let name = self.handlers[handler].route.route.name.clone();
             let progress = event.progress.get_or_insert_default();
-            progress.finished.push(name);
+            self.handlers[handler].key.write(progress, HandlerProgress::Finished);
             // Worth a write only if the event stays for a while; a release stores it anyway.
             if progress.attempts > 0 {
-                self.note(job.event, |_| {});
+                self.save_progress(job.event);
             }
         }
         match (open_jobs, busy_jobs) {

@@ -5,6 +5,7 @@
 
 mod intake;
 mod jobs;
+mod progress;
 mod solo;
 mod unreadable;
 mod waiting;
@@ -29,6 +30,8 @@ use crate::{
     transport::{Lane, Progress, Receipt, Room, StallGuard},
 };
 use intake::Strays;
+use progress::ProgressKey;
+use solo::Company;
 use unreadable::BlockedKeys;
 use waiting::Waiting;
 
@@ -44,6 +47,8 @@ struct Event {
     key: Option<u64>,
     /// Replicas keep dying while they hold it.
     is_suspect: bool,
+    /// A handler may have run for it before this delivery.
+    may_have_run: bool,
     /// Jobs that have not ended.
     open_jobs: u32,
     /// Those of them that are queued or running.
@@ -76,6 +81,7 @@ enum Stage {
 
 struct Handler {
     route: Arc<BoundRoute>,
+    key: ProgressKey,
     pool: usize,
     pace: Pace,
 }
@@ -120,6 +126,7 @@ struct Dispatcher {
     /// How many runs of suspects have succeeded.
     innocents: usize,
     solo_turn: SoloTurn,
+    company: Company,
     strays: Strays,
     blocked_keys: BlockedKeys,
     read_ahead: ReadAhead,
@@ -131,9 +138,10 @@ struct Dispatcher {
 }
 
 pub(super) async fn dispatch(wiring: Wiring, routes: Vec<Arc<BoundRoute>>, solo_turn: SoloTurn) {
-    let (runner, mut reports) = Runner::new(wiring.stack.clone());
+    let (runner, mut reports) =
+        Runner::new(wiring.stack.clone(), wiring.identity().supervisor.clone());
     let Wiring { feed, cut_off, .. } = wiring.clone();
-    let mut dispatcher = Dispatcher::new(wiring, runner, routes, solo_turn);
+    let mut dispatcher = Dispatcher::new(wiring, runner, routes, solo_turn.clone());
     let mut leases = feed.watch_leases();
     let mut next_lease_check = Instant::now();
     let mut alarm = std::pin::pin!(sleep_until(next_lease_check));
@@ -175,6 +183,7 @@ pub(super) async fn dispatch(wiring: Wiring, routes: Vec<Arc<BoundRoute>>, solo_
             Some(report) = reports.recv() => dispatcher.on_report(report),
             () = &mut alarm, if wake_at.is_some() => {}
             Ok(()) = leases.changed() => leases.mark_changed(),
+            _ = solo_turn.0.read(), if dispatcher.company.is_shut_out() => {}
             () = feed.stopped(), if !stopping => {}
             () = cut_off.cancelled(), if stopping && !cut => {}
         }
@@ -192,7 +201,8 @@ impl Dispatcher {
         let mut pools = Vec::new();
         let mut shared_pool = None;
         let mut handlers = Vec::new();
-        for route in routes {
+        let keys = ProgressKey::for_each(&routes);
+        for (route, key) in routes.into_iter().zip(keys) {
             let pool = match route.route.settings.concurrency {
                 Some(_) => pools.len(),
                 None => *shared_pool.get_or_insert(pools.len()),
@@ -200,13 +210,13 @@ impl Dispatcher {
             if pool == pools.len() {
                 pools.push(Pool { free: route.concurrency, queue: VecDeque::new() });
             }
-            handlers.push(Handler { route, pool, pace: Pace::new() });
+            handlers.push(Handler { route, key, pool, pace: Pace::new() });
         }
         let slots: usize = pools.iter().map(|pool| pool.free).sum();
         Self {
             lane: wiring.feed.events().clone(),
             read_ahead: ReadAhead::new(slots.max(1)),
-            waiting: Waiting::new(&wiring.outlet.identity().settings),
+            waiting: Waiting::new(wiring.identity()),
             wiring,
             runner,
             handlers,
@@ -221,6 +231,7 @@ impl Dispatcher {
             suspects: VecDeque::new(),
             innocents: 0,
             solo_turn,
+            company: Company::default(),
             strays: Strays::default(),
             blocked_keys: BlockedKeys::default(),
             tasks: 0,
@@ -241,6 +252,7 @@ impl Dispatcher {
     /// Takes in and starts what it can. Returns whether the time slice ended first.
     fn work(&mut self, mut now: Instant) -> bool {
         let slice_end = now + TIME_SLICE;
+        self.company.begin_slice();
         while let Some((_, job)) = self.retries.first().filter(|(due, _)| *due <= now).copied() {
             self.retries.pop_first();
             self.enqueue(job, false);
@@ -254,6 +266,9 @@ impl Dispatcher {
                 self.take_in(batch);
                 now = Instant::now();
             }
+        }
+        if self.read_ahead.running.messages == 0 {
+            self.company.leave();
         }
         self.ask_about_strays();
         if self.waiting.resume_if_eased() {
@@ -279,6 +294,7 @@ impl Dispatcher {
                 self.end_job(token, true);
             }
             None => {
+                self.note_interruption(token);
                 self.task_ended(token);
                 self.end_job(token, false);
             }

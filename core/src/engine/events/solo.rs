@@ -5,12 +5,17 @@
 
 use std::sync::Arc;
 
-use tokio::time::Instant;
+use tokio::{sync::OwnedRwLockReadGuard, time::Instant};
 
 use super::{Dispatcher, Ended, JobId, Stage};
 use crate::{
-    engine::runner,
-    transport::{Progress, SoloRun, persist},
+    ErrorKind,
+    engine::{
+        SoloTurn,
+        attempt::Outcome,
+        runner::{self, ReportDelay},
+    },
+    transport::{HandlerProgress, Progress, Settle, SoloRun, StallKind, Stalls},
 };
 
 /// Two, since the first may have been a coincidence.
@@ -21,6 +26,50 @@ const DEATHS_TO_CONVICT: u32 = 2;
 /// the next process starts that much nearer to the cause.
 const MOST_INNOCENTS: usize = 1024;
 
+/// A dispatcher's leave to run handlers side by side, while no engine of the app runs one alone.
+#[derive(Default)]
+pub(super) struct Company {
+    turn: Option<OwnedRwLockReadGuard<()>>,
+    /// The answer in this time slice. Asking once a slice is often enough, and costs an event nothing.
+    may_start: Option<bool>,
+}
+
+impl Company {
+    pub fn begin_slice(&mut self) {
+        self.may_start = None;
+    }
+
+    /// Whether handlers may start. They may not once a suspect waits for its turn.
+    pub fn join(&mut self, solo_turn: &SoloTurn) -> bool {
+        *self.may_start.get_or_insert_with(|| {
+            let Ok(turn) = Arc::clone(&solo_turn.0).try_read_owned() else { return false };
+            self.turn = Some(turn);
+            true
+        })
+    }
+
+    /// Call this when none of the dispatcher's handlers runs.
+    pub fn leave(&mut self) {
+        self.turn = None;
+        self.may_start.take_if(|may_start| *may_start);
+    }
+
+    pub fn is_shut_out(&self) -> bool {
+        self.may_start == Some(false)
+    }
+}
+
+/// A transport that counts takeovers but stores no progress can never convict an event.
+async fn record(stalls: &Stalls, settler: &dyn Settle, tag: u64, progress: &Progress) {
+    let write = || async move {
+        match settler.record(tag, progress.clone()).await {
+            Err(error) if error.kind() == ErrorKind::Unsupported => Ok(()),
+            written => written,
+        }
+    };
+    stalls.persist(StallKind::Progress, "record the run of a suspect", write).await;
+}
+
 impl Dispatcher {
     /// Starts the first suspect once nothing else runs. Returns whether it took one off the queue.
     pub(super) fn start_suspect(&mut self, now: Instant) -> bool {
@@ -29,7 +78,7 @@ impl Dispatcher {
         }
         let idle = self.read_ahead.running.messages == 0;
         let Some(&id) = self.suspects.front().filter(|_| idle) else { return false };
-        let Some((handler, message)) = self.next_attempt(id, now) else {
+        let Some((handler, mut message)) = self.next_attempt(id, now) else {
             self.suspects.pop_front();
             self.end_job(id, false);
             return true;
@@ -47,17 +96,22 @@ impl Dispatcher {
             self.write_dead_letter(id, error);
             return true;
         }
-        let solo = Some(SoloRun { handler: name.clone(), starts: deaths + 1 });
+        let solo = Some(SoloRun { handler: name, starts: deaths + 1 });
         let starting = Progress { solo, ..survived.clone() };
         let (settler, tag) = event.receipt.parts();
         let (settler, turn) = (Arc::clone(settler), self.solo_turn.clone());
         let stack = self.runner.stack.clone();
-        let task = self.runner.spawn(id, async move {
-            let _turn = turn.0.lock().await;
-            persist("record a start", || settler.record(tag, starting.clone())).await;
+        let (key, stalls) =
+            (self.handlers[handler].key.clone(), self.wiring.identity().stalls.clone());
+        self.company.leave();
+        let task = self.runner.spawn(id, ReportDelay::attach(&mut message), async move {
+            let _turn = turn.0.write().await;
+            record(&stalls, &*settler, tag, &starting).await;
             let ran = runner::run(stack, message, settler.lease().clone()).await;
-            survived.finished.extend(ran.outcome.is_ok().then_some(name));
-            persist("record an end", || settler.record(tag, survived.clone())).await;
+            if matches!(ran.outcome, Outcome::Succeeded(_)) {
+                key.write(&mut survived, HandlerProgress::Finished);
+            }
+            record(&stalls, &*settler, tag, &survived).await;
             Ended::Ran(ran)
         });
         // A release stores this, so a run that is merely cancelled does not count as a death.

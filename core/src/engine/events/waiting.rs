@@ -4,23 +4,28 @@ use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
 
-use crate::{Settings, engine::read_ahead::Load, transport::Lease};
+use crate::{
+    engine::read_ahead::Load,
+    transport::{Identity, Lease, StallGuard, StallKind, Stalls},
+};
 
 /// Counts waiting events by stream, and at the limit pauses those streams that hold the most.
 pub(super) struct Waiting {
     limit: Load,
     total: Load,
     by_lease: HashMap<usize, Load>,
-    paused: Vec<Lease>,
+    paused: Vec<(Lease, StallGuard)>,
+    stalls: Stalls,
 }
 
 impl Waiting {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(Identity { settings, stalls, .. }: &Identity) -> Self {
         Self {
             limit: Load { messages: settings.max_waiting, bytes: settings.max_waiting_bytes },
             total: Load::default(),
             by_lease: HashMap::default(),
             paused: Vec::new(),
+            stalls: stalls.clone(),
         }
     }
 
@@ -31,12 +36,12 @@ impl Waiting {
         let own = *own;
         let has_its_share = reaches(own, self.limit, 1.0 / self.by_lease.len() as f64);
         if has_its_share && reaches(self.total, self.limit, 1.0) && !lease.is_paused() {
-            tracing::warn!(
-                waiting = self.total.messages,
-                "so many events wait on retries or keys that their stream is paused",
+            let why = format_args!(
+                "{} events wait on retries or keys, so their stream is paused",
+                self.total.messages
             );
             lease.set_paused(true);
-            self.paused.push(lease.clone());
+            self.paused.push((lease.clone(), self.stalls.raise(StallKind::WaitingLimit, why)));
         }
     }
 
@@ -54,7 +59,7 @@ impl Waiting {
     pub fn resume_if_eased(&mut self) -> bool {
         let eased = !self.paused.is_empty() && !reaches(self.total, self.limit, 0.75);
         if eased {
-            self.paused.drain(..).for_each(|lease| lease.set_paused(false));
+            self.paused.drain(..).for_each(|(lease, _)| lease.set_paused(false));
         }
         eased
     }

@@ -1,17 +1,19 @@
 //! A tower stack behind one type.
 
+mod shared;
+
 use std::{
     any::Any,
     fmt,
-    future::poll_fn,
     sync::Arc,
-    task::{Context, Poll, Waker, ready},
+    task::{Context, Poll},
 };
 
 use bytes::Bytes;
-use futures::{FutureExt, TryFutureExt, future::BoxFuture};
-use parking_lot::Mutex;
+use futures::{TryFutureExt, future::BoxFuture};
 use tower::{BoxError, Service};
+
+use shared::Shared;
 
 /// What flows through a [`Stack`]: an [`Inbound`](crate::Inbound) or an
 /// [`Outbound`](crate::Outbound) message.
@@ -28,11 +30,18 @@ pub trait Message: Send + 'static {
 
 type Reply<M> = BoxFuture<'static, Result<Bytes, <M as Message>::Error>>;
 
-/// Layers and the service under them. It is cheap to clone and always ready.
+type PollReady = dyn Fn(&mut Context<'_>) -> Poll<Result<(), BoxError>> + Send + Sync;
+
+/// Layers and the service under them. It is cheap to clone.
+///
+/// [`run`](Self::run) waits for the top layer's readiness by itself. As a tower service it also
+/// shows that readiness, so that a layer above can shed load or leave the wait out of its timeout.
 ///
 /// The response is the reply's payload, which means nothing for an event.
 pub struct Stack<M: Message> {
     run: Arc<dyn Fn(M) -> Reply<M> + Send + Sync>,
+    /// `None` if it is always ready.
+    poll_ready: Option<Arc<PollReady>>,
     /// Whether a message may have to wait in it before it reaches the bottom.
     pub(crate) may_hold: bool,
 }
@@ -40,7 +49,7 @@ pub struct Stack<M: Message> {
 impl<M: Message> Stack<M> {
     /// A stack that calls `run` for each message.
     pub fn from_fn(run: impl Fn(M) -> Reply<M> + Send + Sync + 'static) -> Self {
-        Self { run: Arc::new(run), may_hold: true }
+        Self { run: Arc::new(run), poll_ready: None, may_hold: true }
     }
 
     /// Wraps any service. All messages share the one instance, so it need not be `Clone`.
@@ -51,8 +60,12 @@ impl<M: Message> Stack<M> {
         if let Some(stack) = (&service as &dyn Any).downcast_ref::<Self>() {
             return stack.clone();
         }
-        let shared = Arc::new(Shared { service: Mutex::new(service), turn: Default::default() });
-        Self::from_fn(move |message| Box::pin(Arc::clone(&shared).call(message)))
+        let shared = Shared::new(service);
+        let asked = Arc::clone(&shared);
+        Self {
+            poll_ready: Some(Arc::new(move |cx| asked.poll_ready(cx))),
+            ..Self::from_fn(move |message| shared.call(message))
+        }
     }
 
     /// This stack behind a check, which refuses a message at once or lets it pass at no more cost.
@@ -75,46 +88,13 @@ impl<M: Message> Stack<M> {
     }
 }
 
-/// A service that many tasks call. Tower gives a service one waker, so they wait for it in turn.
-struct Shared<S> {
-    service: Mutex<S>,
-    turn: tokio::sync::Mutex<()>,
-}
-
-impl<S> Shared<S> {
-    async fn call<M: Message>(self: Arc<Self>, message: M) -> Result<Bytes, M::Error>
-    where
-        S: Service<M, Response = Bytes, Error: Into<BoxError>>,
-    {
-        let unbox = |error: S::Error| M::unbox_error(error.into());
-        let mut message = Some(message);
-        let mut start = |service: &mut S, cx: &mut Context<'_>| {
-            ready!(service.poll_ready(cx)).map_err(unbox)?;
-            message.take().map_or(Poll::Pending, |message| Poll::Ready(Ok(service.call(message))))
-        };
-        let response = 'started: {
-            {
-                let mut service = self.service.lock();
-                let nobody_waits = self.turn.try_lock().is_ok();
-                let cx = &mut Context::from_waker(Waker::noop());
-                if nobody_waits && let Poll::Ready(started) = start(&mut service, cx) {
-                    break 'started started?;
-                }
-            }
-            let _turn = self.turn.lock().await;
-            poll_fn(|cx| start(&mut self.service.lock(), cx)).await?
-        };
-        response.map(|result| result.map_err(unbox)).await
-    }
-}
-
 impl<M: Message> Service<M> for Stack<M> {
     type Response = Bytes;
     type Error = BoxError;
     type Future = futures::future::MapErr<Reply<M>, fn(M::Error) -> BoxError>;
 
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
-        Poll::Ready(Ok(()))
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.poll_ready.as_ref().map_or(Poll::Ready(Ok(())), |poll_ready| poll_ready(cx))
     }
 
     fn call(&mut self, message: M) -> Self::Future {
@@ -124,7 +104,11 @@ impl<M: Message> Service<M> for Stack<M> {
 
 impl<M: Message> Clone for Stack<M> {
     fn clone(&self) -> Self {
-        Self { run: Arc::clone(&self.run), may_hold: self.may_hold }
+        Self {
+            run: Arc::clone(&self.run),
+            poll_ready: self.poll_ready.clone(),
+            may_hold: self.may_hold,
+        }
     }
 }
 

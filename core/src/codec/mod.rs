@@ -1,5 +1,7 @@
 //! Turning values into payloads and back.
 
+mod finite;
+
 use std::ops::{Deref, DerefMut};
 
 use bytes::Bytes;
@@ -7,6 +9,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tower::BoxError;
 
 use crate::HandlerError;
+use finite::Finite;
 
 /// A value that can be sent. Implement it and [`FromPayload`] to add a codec.
 #[diagnostic::on_unimplemented(
@@ -49,13 +52,15 @@ impl<T: IntoPayload, E: Into<HandlerError>> IntoReply for Result<T, E> {
 }
 
 /// The default codec. An empty payload reads as `null`.
+///
+/// A finite number arrives with the same bits. NaN and the infinities are refused by the sender.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Json<T>(pub T);
 
 impl<T: Serialize> IntoPayload for Json<T> {
     fn into_payload(self) -> Result<Bytes, BoxError> {
         let mut json = Vec::with_capacity(256);
-        serde_json::to_writer(&mut json, &self.0)?;
+        serde_json::to_writer(&mut json, &Finite(self.0))?;
         Ok(json.into())
     }
 }
