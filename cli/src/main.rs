@@ -26,7 +26,7 @@ use text::{Output, terminal};
 
 fn main() -> ExitCode {
     let cli = args::parse();
-    terminal::start_logging();
+    terminal::start_logging(matches!(cli.command, Command::Listen(_) | Command::Serve(_)));
     // One thread starts handlers in the order of their events. The benchmark runs as an app does.
     let mut builder = match cli.command {
         Command::Bench(_) => Builder::new_multi_thread(),

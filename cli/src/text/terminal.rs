@@ -40,12 +40,17 @@ pub fn note(text: impl Display) {
 }
 
 /// Logs warnings and errors, or what `RUST_LOG` asks for.
-pub fn start_logging() {
+pub fn start_logging(is_service: bool) {
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into());
     // The command's handlers log nothing, so a span for each message would only slow them.
-    let no_message_spans = "postroad::message=off".parse().into_iter();
+    let mut silenced = vec!["postroad::message=off"];
+    // A command that a script runs again and again must not repeat advice about the broker.
+    if !is_service {
+        silenced.push("postroad::persistence=off");
+    }
+    let silenced = silenced.into_iter().filter_map(|directive| directive.parse().ok());
     tracing_subscriber::fmt()
-        .with_env_filter(no_message_spans.fold(filter.from_env_lossy(), EnvFilter::add_directive))
+        .with_env_filter(silenced.fold(filter.from_env_lossy(), EnvFilter::add_directive))
         .with_ansi(false)
         .with_target(false)
         .with_writer(|| LogRecord)

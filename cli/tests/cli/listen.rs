@@ -44,6 +44,8 @@ fn overlapping_patterns_print_an_event_once_and_leave_the_rest_to_any_of_them() 
 #[test]
 fn what_could_not_be_printed_is_not_settled() {
     let site = Site::on_redis();
+    // Otherwise the start has a warning for standard error.
+    site.redis().cli(["CONFIG", "SET", "appendonly", "yes"]);
     site.emit_numbers("order.created", 50);
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
