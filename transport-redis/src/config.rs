@@ -18,6 +18,7 @@ pub(crate) struct Config {
     pub shards: u16,
     pub batch: usize,
     pub history: History,
+    pub max_segments: u32,
     pub wait_for_replicas: u16,
     pub allow_eviction: bool,
     pub dialect: Option<Dialect>,
@@ -56,8 +57,9 @@ impl fmt::Display for Address {
     }
 }
 
-const OPTIONS: &str = "shards, batch, history_events, history_bytes, history_seconds, replicas, \
-    allow_eviction, dialect, prefix, claim_idle_ms, ca, cert, key, sentinel_user and sentinel_password";
+const OPTIONS: &str = "shards, batch, history_events, history_bytes, history_seconds, \
+    max_segments, replicas, allow_eviction, dialect, prefix, claim_idle_ms, ca, cert, key, \
+    sentinel_user and sentinel_password";
 
 impl Config {
     /// No error quotes the URL: any part of a mistyped one may be a password.
@@ -97,6 +99,7 @@ impl Config {
             shards: 16,
             batch: 32,
             history: History::default(),
+            max_segments: 1024,
             wait_for_replicas: 0,
             allow_eviction: false,
             dialect: None,
@@ -124,6 +127,7 @@ impl Config {
             ("history_seconds", ..) => {
                 self.history.age = std::time::Duration::from_secs(number(name, &value)?);
             }
+            ("max_segments", ..) => self.max_segments = number(name, &value)?,
             ("replicas", ..) => self.wait_for_replicas = number(name, &value)?,
             ("allow_eviction", ..) => {
                 self.allow_eviction =

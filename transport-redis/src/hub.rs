@@ -4,10 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use postroad_core::{
-    Bytes, Counter, Error, ErrorKind, Result,
+    Bytes, Result,
     transport::{Identity, PendingCalls, Vitals},
 };
 use tokio::{
+    runtime::Handle,
     sync::{Notify, watch},
     task::JoinSet,
     time::Instant,
@@ -16,12 +17,15 @@ use tokio::{
 use crate::{
     clock::BrokerClock,
     config::{Config, Layout},
-    connection::{Servers, command, parse, pipeline},
+    connection::{Servers, command},
     dialect::{Peer, System},
+    expiry::Expiries,
     history::Trimmer,
+    loss::Losses,
     names::{FamilyKeys, Names},
-    registry::Registry,
-    replies, subscriber,
+    operations::Counted,
+    registry::{self, Registry},
+    replies, server_check, subscriber,
     writer::Writers,
 };
 
@@ -41,6 +45,9 @@ pub(crate) struct Hub {
     pub servers: Servers,
     pub registry: Registry,
     pub trimmer: Trimmer,
+    pub expiries: Expiries,
+    pub losses: Losses,
+    pub counted: Counted,
     pub writers: Writers,
     pub calls: PendingCalls,
     pub vitals: Vitals,
@@ -53,6 +60,8 @@ pub(crate) struct Hub {
     pub wake: Notify,
     /// `None` once the transport has closed.
     tasks: Mutex<Option<JoinSet<()>>>,
+    /// The runtime of the start, since an emit may be polled on another.
+    runtime: Handle,
 }
 
 impl Hub {
@@ -60,15 +69,20 @@ impl Hub {
         let names = Names::new(&identity.settings.namespace, config.dialect.as_ref());
         let peer = config.dialect.as_ref().map(|dialect| dialect.peer(&identity));
         let caller = peer.as_ref().map_or(identity.replica.as_str(), |peer| peer.reply_address());
+        let servers = Servers::new(&config, identity.settings.publish_timeout)?;
+        server_check::check(&servers, &config).await?;
         let hub = Arc::new(Self {
             reply_address: names.replies(caller),
             is_subscribed: watch::Sender::default(),
             names,
             peer,
-            servers: Servers::new(&config)?,
             registry: Registry::default(),
             trimmer: Trimmer::default(),
-            writers: Writers::default(),
+            expiries: Expiries::default(),
+            losses: Losses::default(),
+            counted: Counted::default(),
+            writers: Writers::new(servers.is_cluster()),
+            servers,
             calls: PendingCalls::default(),
             vitals: Vitals::default(),
             clock: BrokerClock::default(),
@@ -76,50 +90,22 @@ impl Hub {
             round_trip: Mutex::default(),
             wake: Notify::new(),
             tasks: Mutex::new(Some(JoinSet::new())),
+            runtime: Handle::current(),
             identity,
             config,
         });
-        for slot in hub.servers.one_slot_each().await? {
-            let reply = hub.servers.run(slot, &pipeline([command!("INFO")])).await?.pop();
-            // A user that may not run INFO goes unchecked.
-            if let Ok(info) = parse::<redis::InfoDict>(reply.unwrap_or_default()) {
-                hub.check_server(&info)?;
-            }
-        }
         hub.pulse().await?;
-        Writers::start(&hub);
         if hub.publishes_replies() {
-            hub.spawn(subscriber::read(Arc::clone(&hub)));
+            hub.spawn("the Redis reply subscription", subscriber::read(Arc::clone(&hub)));
         } else {
-            hub.spawn(replies::read(Arc::clone(&hub)));
+            hub.spawn("the Redis reply reader", replies::read(Arc::clone(&hub)));
         }
-        hub.spawn(Arc::clone(&hub).keep_pulse());
+        hub.spawn("the Redis connection check", Arc::clone(&hub).keep_pulse());
+        hub.spawn("trimming Redis", Arc::clone(&hub).keep_tidy());
         if matches!(hub.config.layout, Layout::Sentinel { .. }) {
-            hub.spawn(Arc::clone(&hub).follow_sentinel());
+            hub.spawn("following Sentinel", Arc::clone(&hub).follow_sentinel());
         }
         Ok(hub)
-    }
-
-    fn check_server(&self, info: &redis::InfoDict) -> Result<()> {
-        let text = |field| info.get::<String>(field).unwrap_or_default();
-        let (version, policy) = (text("redis_version"), text("maxmemory_policy"));
-        let numbers: Vec<u32> = version.split('.').filter_map(|part| part.parse().ok()).collect();
-        let evicts = text("maxmemory") != "0" && policy.starts_with("allkeys");
-        let fault = if !numbers.is_empty() && numbers < vec![6, 2] {
-            format!("Redis {version} is too old: Postroad needs 6.2 or later")
-        } else if evicts && !self.config.allow_eviction {
-            format!(
-                "Redis has maxmemory with the policy {policy}, which deletes streams and the events \
-                 in them: set maxmemory-policy to noeviction, or accept that with ?allow_eviction=true"
-            )
-        } else if text("redis_mode") == "sentinel" || text("server_mode") == "sentinel" {
-            "this server is a Sentinel: use redis+sentinel://host:port/NAME".into()
-        } else if text("cluster_enabled") == "1" && !self.servers.is_cluster() {
-            "this server is a node of a cluster: use redis+cluster://".into()
-        } else {
-            return Ok(());
-        };
-        Err(Error::new(ErrorKind::InvalidConfig, fault))
     }
 
     pub fn peer(&self) -> Option<&dyn Peer> {
@@ -159,11 +145,11 @@ impl Hub {
         }
     }
 
-    /// Runs `task` until it ends or the transport closes.
-    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+    /// Runs `task` until it ends or the transport closes. Its panic fails the app.
+    pub fn spawn(&self, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
         if let Some(tasks) = &mut *self.tasks.lock() {
             while tasks.try_join_next().is_some() {}
-            tasks.spawn(task);
+            tasks.spawn_on(self.identity.supervisor.watch(name, task), &self.runtime);
         }
     }
 
@@ -180,19 +166,30 @@ impl Hub {
     }
 
     pub fn report_loss(&self, what: impl std::fmt::Display) {
-        self.identity.counters.add(Counter::DataLosses, 1);
-        tracing::error!("Redis has lost data, and events may be gone with it: {what}");
+        self.losses.report(self, what);
     }
 
     async fn pulse(&self) -> Result<()> {
-        let bell = self.names.registry("bell");
-        let listen = command!("HMGET", &bell, Registry::BELL, &*self.identity.service);
+        let [bell, families, subscriptions] =
+            ["bell", "families", "subscriptions"].map(|part| self.names.registry(part));
+        let questions = [
+            command!("TIME"),
+            command!("HMGET", &bell, Registry::BELL, &*self.identity.service),
+            // An eviction rings no bell.
+            command!("HLEN", families),
+            command!("HLEN", subscriptions),
+        ];
         let asked = Instant::now();
-        let ((seconds, micros), tokens): ((u64, u64), _) =
-            self.servers.query_all(self.servers.slot(&bell), [command!("TIME"), listen]).await?;
+        let ((seconds, micros), (namespace, service), families, subscriptions): (
+            (u64, u64),
+            _,
+            _,
+            _,
+        ) = self.servers.query_all(self.servers.slot(&bell), questions).await?;
         self.clock.observe(seconds.saturating_mul(1000) + micros / 1000, asked);
         self.note_latency(asked.elapsed());
-        self.registry.hear(self, tokens).await
+        self.registry.hear(self, (namespace, families, subscriptions), service).await?;
+        registry::ring_if_asked(self).await
     }
 
     fn note_latency(&self, took: Duration) {
@@ -205,9 +202,20 @@ impl Hub {
         let mut vital = self.vitals.register("the Redis connection");
         loop {
             if vital.report(self.pulse().await).await.is_some() {
-                self.trimmer.trim_due(&self).await;
                 let _ = tokio::time::timeout(PULSE, self.wake.notified()).await;
             }
+        }
+    }
+
+    /// Apart from the pulse, since on a cluster the other nodes need it while the registry's is down.
+    async fn keep_tidy(self: Arc<Self>) {
+        loop {
+            self.losses.check(&self).await;
+            self.trimmer.trim_due(&self).await;
+            if let Err(error) = self.expiries.write_and_sweep(&self).await {
+                tracing::debug!("could not delete the expired keys of calls: {error}");
+            }
+            tokio::time::sleep(PULSE).await;
         }
     }
 

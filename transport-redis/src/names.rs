@@ -1,11 +1,14 @@
 //! Every key that the transport uses.
 
-use std::fmt::{self, Display};
+use std::{
+    borrow::Cow,
+    fmt::{self, Display},
+};
 
 use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, utf8_percent_encode};
 use postroad_core::{Envelope, Pattern, SmolStr, Subject};
 
-use crate::dialect::{Dialect, System};
+use crate::dialect::{BUNSANE_REPLIES, Dialect, System};
 
 /// The one group on a request stream, whichever services answer.
 const RESPONDERS: &str = "responders";
@@ -40,6 +43,33 @@ impl Family {
             ["fleet"] => Self::Fleet,
             _ => return None,
         })
+    }
+
+    /// The one service that reads the family, if it is a service's own.
+    pub fn owner(&self) -> Option<&SmolStr> {
+        match self {
+            Self::Inbox(service) | Self::HandOver(service, _) => Some(service),
+            Self::Segment(_) | Self::Fleet => None,
+        }
+    }
+
+    /// Its name for people.
+    pub fn label(&self) -> String {
+        match self {
+            Self::Segment(segment) => segment.to_string(),
+            Self::Inbox(_) => "(inbox)".into(),
+            Self::HandOver(_, pattern) => format!("(hand-over {pattern})"),
+            Self::Fleet => "(fleet)".into(),
+        }
+    }
+
+    /// The Cluster slot of its keys.
+    pub fn slot(&self) -> u16 {
+        match self {
+            Self::Segment(tag) | Self::Inbox(tag) | Self::HandOver(tag, _) => slot_of_tag(tag),
+            // A dialect does not run on a cluster.
+            Self::Fleet => 0,
+        }
     }
 
     /// Whether a replica of `service` with these patterns reads the family.
@@ -221,6 +251,15 @@ impl Names {
         }
     }
 
+    /// Whether `key` is a request stream, a reply stream, or a record beside them.
+    pub fn is_for_calls(&self, key: &str) -> bool {
+        let own = key.strip_prefix(&self.namespace).unwrap_or_default();
+        let is_bunsane = matches!(self.dialect, Some((System::BunSane, _)));
+        own.starts_with(":calls:")
+            || own.starts_with(":replies:")
+            || is_bunsane && key.starts_with(BUNSANE_REPLIES)
+    }
+
     pub fn dead_letters(&self, service: &str) -> String {
         match &self.dialect {
             None => format!("{}:dead:{{{}}}", self.namespace, escaped(service)),
@@ -244,6 +283,11 @@ pub(crate) fn shard_of(key: &[u8], shards: u16) -> u16 {
 pub(crate) fn slot_of(key: &str) -> u16 {
     let tag = key.split_once('{').and_then(|(_, rest)| rest.split_once('}')).map(|(tag, _)| tag);
     crc16(tag.filter(|tag| !tag.is_empty()).unwrap_or(key).as_bytes()) % 16384
+}
+
+/// The Cluster slot of the keys whose hash tag is this first segment or service.
+pub(crate) fn slot_of_tag(name: &str) -> u16 {
+    slot_of(&Cow::from(utf8_percent_encode(name, ESCAPED)))
 }
 
 fn crc16(bytes: &[u8]) -> u16 {

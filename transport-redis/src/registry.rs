@@ -4,15 +4,26 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
 };
 
 use parking_lot::Mutex;
-use postroad_core::{Pattern, Result, SmolStr, Subject, transport::Subscriptions};
+use postroad_core::{
+    Pattern, Result, SmolStr, Subject,
+    transport::{Stall, Subscriptions},
+};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::{connection::command, hub::Hub, names::Family, script};
+use crate::{
+    connection::{Fault, command},
+    hub::Hub,
+    names::Family,
+    script,
+};
 
 /// The registry at one moment.
 #[derive(Default)]
@@ -45,15 +56,9 @@ impl Records {
 
     /// The services whose unread events must stay in the family.
     pub fn subscribers<'a>(&'a self, family: &'a Family) -> Vec<&'a str> {
-        match family {
-            Family::Inbox(service) | Family::HandOver(service, _) => vec![service],
-            Family::Segment(_) | Family::Fleet => {
-                let services = self.services.iter();
-                let readers =
-                    services.filter(|(service, patterns)| family.is_read_by(service, patterns));
-                readers.map(|(service, _)| service.as_str()).collect()
-            }
-        }
+        let readers =
+            self.services.iter().filter(|(service, patterns)| family.is_read_by(service, patterns));
+        readers.map(|(service, _)| service.as_str()).collect()
     }
 }
 
@@ -68,21 +73,24 @@ pub(crate) fn subscription_field(service: &str, pattern: Option<&Pattern>) -> St
 pub(crate) struct Routes {
     events: Vec<String>,
     requests: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    stalls: Vec<Stall>,
 }
 
 impl Routes {
-    pub fn to_json(wanted: &Subscriptions) -> String {
+    pub fn to_json(wanted: &Subscriptions, stalls: Vec<Stall>) -> String {
         let events = wanted.events.iter().map(Pattern::to_string).collect();
         let requests = wanted.requests.iter().map(Subject::to_string).collect();
-        serde_json::to_string(&Self { events, requests }).unwrap_or_default()
+        serde_json::to_string(&Self { events, requests, stalls }).unwrap_or_default()
     }
 
-    pub fn from_json(json: &str) -> Subscriptions {
-        let Self { events, requests } = serde_json::from_str(json).unwrap_or_default();
-        Subscriptions::new(
+    pub fn from_json(json: &str) -> (Subscriptions, Vec<Stall>) {
+        let Self { events, requests, stalls } = serde_json::from_str(json).unwrap_or_default();
+        let wanted = Subscriptions::new(
             events.iter().filter_map(|text| text.parse().ok()).collect(),
             requests.iter().filter_map(|text| text.parse().ok()).collect(),
-        )
+        );
+        (wanted, stalls)
     }
 
     /// The hashes of a service's running replicas, and of their routes.
@@ -101,12 +109,15 @@ impl Routes {
     }
 }
 
-/// The bell's token for the namespace, and for this service.
-type Tokens = (Option<String>, Option<String>);
+/// The bell's token for the namespace, and how many families and subscriptions there are.
+type Version = (Option<String>, u64, u64);
 
 #[derive(Default)]
 pub(crate) struct Registry {
-    tokens: Mutex<Option<Tokens>>,
+    /// With the bell's token for this service.
+    heard: Mutex<Option<(Version, Option<String>)>>,
+    /// Whether the next pulse rings this service's bell.
+    is_ring_due: AtomicBool,
     /// Also marked as changed when this service's bell rings.
     pub records: watch::Sender<Arc<Records>>,
 }
@@ -119,37 +130,68 @@ impl Registry {
         Arc::clone(&self.records.borrow())
     }
 
-    pub async fn hear(&self, hub: &Hub, tokens: Tokens) -> Result<()> {
-        let before = self.tokens.lock().clone();
+    pub async fn hear(&self, hub: &Hub, version: Version, token: Option<String>) -> Result<()> {
+        let before = self.heard.lock().clone();
         match before {
-            Some(before) if before == tokens => {}
-            Some(before) if before.0 == tokens.0 => self.records.send_modify(|_| {}),
+            Some(before) if before.0 == version && before.1 == token => {}
+            Some(before) if before.0 == version => self.records.send_modify(|_| {}),
             _ => drop(self.records.send_replace(Arc::new(Records::read(hub).await?))),
         }
-        *self.tokens.lock() = Some(tokens);
+        *self.heard.lock() = Some((version, token));
         Ok(())
     }
 }
 
-async fn announce(hub: &Hub, bell_field: &str, hash: &str, fields: &[(String, u16)]) -> Result<()> {
+/// Runs a script that changes `hash`, and may put a new token in `bell_field`.
+async fn change<T: redis::FromRedisValue>(
+    hub: &Hub,
+    operation: &str,
+    (hash, bell_field): (&str, &str),
+    arguments: impl redis::ToRedisArgs,
+) -> Result<T, Fault> {
     let keys = ["bell", hash].map(|part| hub.names.registry(part));
     let token = uuid::Uuid::new_v4().simple().to_string();
-    let call = script::call("announce", &keys, (bell_field, token, fields));
-    Ok(hub.servers.query(&keys[0], call).await?)
+    hub.servers
+        .query(&keys[0], script::call(operation, &keys, (bell_field, token, arguments)))
+        .await
 }
 
 /// Has the readers of `field` look again: this service's replicas, or with [`Registry::BELL`] all.
 pub(crate) async fn ring(hub: &Hub, field: &str) -> Result<()> {
-    announce(hub, field, "families", &[]).await
+    Ok(change(hub, "announce", ("families", field), None::<u8>).await?)
 }
 
-pub(crate) async fn record_families(hub: &Hub, families: &[(&Family, u16)]) -> Result<()> {
+/// Has the pulse ring this service's bell, so that the caller does not wait for the registry's node.
+pub(crate) fn ring_soon(hub: &Hub) {
+    hub.registry.is_ring_due.store(true, SeqCst);
+    hub.wake.notify_one();
+}
+
+/// Siblings also look by themselves, only later, so a ring that fails is not repeated.
+pub(crate) async fn ring_if_asked(hub: &Hub) -> Result<()> {
+    if hub.registry.is_ring_due.swap(false, SeqCst) {
+        ring(hub, &hub.identity.service).await?;
+    }
+    Ok(())
+}
+
+/// Records a family that a sender wants. Returns false if there are too many of its kind.
+pub(crate) async fn admit(hub: &Hub, family: &Family) -> Result<bool, Fault> {
+    let most = match family {
+        Family::Segment(_) | Family::Inbox(_) => hub.config.max_segments,
+        // Only a service's own patterns make these.
+        Family::HandOver(..) | Family::Fleet => u32::MAX,
+    };
+    change(hub, "admit", ("families", Registry::BELL), (family.to_string(), most)).await
+}
+
+pub(crate) async fn record_families(hub: &Hub, families: &[(&Family, u16)]) -> Result<(), Fault> {
     let fields: Vec<_> =
         families.iter().map(|(family, shards)| (family.to_string(), *shards)).collect();
     if fields.is_empty() {
         Ok(())
     } else {
-        announce(hub, Registry::BELL, "families", &fields).await
+        change(hub, "announce", ("families", Registry::BELL), fields).await
     }
 }
 
@@ -157,15 +199,20 @@ pub(crate) async fn record_subscriptions(hub: &Hub, patterns: &[Pattern]) -> Res
     let patterns = patterns.iter().map(Some).chain([None]);
     let fields: Vec<_> =
         patterns.map(|pattern| (subscription_field(&hub.identity.service, pattern), 1)).collect();
-    announce(hub, Registry::BELL, "subscriptions", &fields).await
+    Ok(change(hub, "announce", ("subscriptions", Registry::BELL), fields).await?)
 }
 
-/// The family's shard count, which becomes `offer` if it has none. The registry's may lag behind.
-pub(crate) async fn shard_count(hub: &Hub, family: &Family, offer: u16) -> Result<u16> {
+/// The patterns that this service has on record now.
+pub(crate) async fn recorded_patterns(hub: &Hub) -> Result<Vec<Pattern>> {
+    let key = hub.names.registry("subscriptions");
+    let call = script::call("patterns", &key, &*hub.identity.service);
+    let patterns: Vec<String> = hub.servers.query(&key, call).await?;
+    Ok(patterns.iter().filter_map(|text| text.parse().ok()).collect())
+}
+
+/// The family's shard count, or 0 if it has had no keyed event. The registry's may lag behind.
+pub(crate) async fn shard_count(hub: &Hub, family: &Family) -> Result<u16> {
     let meta = hub.names.family(family).meta();
-    let count = match offer {
-        0 => hub.servers.query::<Option<u16>>(&meta, command!("HGET", &meta, "shards")).await?,
-        _ => hub.servers.query(&meta, script::call("shard_count", &meta, offer)).await?,
-    };
+    let count: Option<u16> = hub.servers.query(&meta, command!("HGET", &meta, "shards")).await?;
     Ok(count.unwrap_or(0))
 }

@@ -6,12 +6,11 @@ use postroad_core::{Bytes, Result};
 
 use crate::{
     connection::{Connection, PATIENCE, command, parse, pipeline},
+    expiry,
     hub::Hub,
     wire::{self, EntryId},
 };
 
-/// How long replies wait for a caller that is cut off, or gone.
-pub(crate) const REPLY_EXPIRY_MILLIS: u64 = 10 * 60 * 1000;
 const BLOCK: Duration = Duration::from_millis(500);
 /// How many bytes of replies are read before they are trimmed.
 const TRIM_AFTER: usize = 256 * 1024;
@@ -52,13 +51,13 @@ impl Reader {
         let trim = is_trim_due.then(|| {
             self.untrimmed = 0;
             // A BunSane responder sets no expiry.
-            let expiry = command!("PEXPIRE", stream, REPLY_EXPIRY_MILLIS);
-            [command!("XTRIM", stream, "MINID", self.cursor.next()), expiry]
+            hub.expiries.extend(stream, expiry::REPLIES);
+            command!("XTRIM", stream, "MINID", self.cursor.next())
         });
         let block = block.map(|block| ("BLOCK", block.as_millis() as u64));
         let count = if hub.peer().is_some() { 256 } else { 32 };
         let read = command!("XREAD", "COUNT", count, block, "STREAMS", stream, self.cursor);
-        let commands = pipeline(trim.into_iter().flatten().chain([read]));
+        let commands = pipeline(trim.into_iter().chain([read]));
         let mut replies =
             hub.servers.run_on(&mut self.connection, &commands, BLOCK + PATIENCE).await?;
         self.is_idle = true;

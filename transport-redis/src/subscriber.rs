@@ -7,7 +7,10 @@ use postroad_core::{Error, ErrorKind, Result};
 use redis::aio::PubSubStream;
 use tokio::time::timeout;
 
-use crate::{connection::PATIENCE, hub::Hub};
+use crate::{
+    connection::{PATIENCE, Subscription},
+    hub::Hub,
+};
 
 /// After so long with no reply, the connection is asked for a sign of life.
 const QUIET: Duration = Duration::from_millis(500);
@@ -18,13 +21,18 @@ pub(crate) async fn read(hub: Arc<Hub>) {
     let mut vital = hub.vitals.register("the Redis reply subscription");
     loop {
         let subscribed = hub.servers.subscribe(&hub.reply_address).await.map_err(Into::into);
-        let Some((subscription, broken)) = vital.report(subscribed).await else { continue };
-        let (mut sink, mut replies) = subscription.split();
+        let Some(Subscription { socket, traffic, broken }) = vital.report(subscribed).await else {
+            continue;
+        };
+        let (mut sink, mut replies) = socket.split();
         hub.is_subscribed.send_replace(true);
         let listen = async {
-            while deliver(&hub, &mut replies, QUIET).await
-                && matches!(timeout(PATIENCE, sink.ping::<redis::Value>()).await, Ok(Ok(_)))
-            {
+            while deliver(&hub, &mut replies, QUIET).await {
+                tokio::select! {
+                    biased;
+                    pong = sink.ping::<redis::Value>() => if pong.is_err() { return },
+                    () = traffic.silence(PATIENCE) => return,
+                }
             }
         };
         broken.run_until_cancelled(listen).await;

@@ -7,7 +7,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use futures::{TryFutureExt, future::UnwrapOrElse};
+use futures::{FutureExt, future::Map};
 use postroad_core::{
     Envelope, Error, ErrorKind, MessageId, Pattern, Result,
     transport::{
@@ -30,7 +30,7 @@ use crate::{
     names::Family,
     subscriber,
     wire::{self, EntryId},
-    writer::{self, Content, Place, Write},
+    writer::{self, Content, Failure, Place, Write},
 };
 
 /// How long a stop waits for Redis. What is not written by then is delivered again.
@@ -84,6 +84,14 @@ impl RedisTransport {
         self
     }
 
+    /// How many first segments the namespace may have before an emit to a new one is refused, and
+    /// likewise how many inboxes. Default: 1,024.
+    #[must_use]
+    pub fn max_segments(mut self, segments: u32) -> Self {
+        self.config.max_segments = segments;
+        self
+    }
+
     /// Has an emit wait until this many of Redis's replicas have the event. Default: none.
     #[must_use]
     pub fn wait_for_replicas(mut self, replicas: u16) -> Self {
@@ -130,14 +138,18 @@ impl RedisTransport {
         wire::check_lengths(&event).map_err(|flaw| Error::new(ErrorKind::TooLarge, flaw))?;
         let (sender, outcome) = oneshot::channel();
         let content = Content::Event(event, Some(sender));
-        hub.writers.events.push(Write::new(hub, Place::Events(family), content, alone));
-        Ok(outcome.unwrap_or_else(|_| Err(writer::closed())))
+        hub.writers.push(hub, Write::new(hub, Place::Events(family), content, alone))?;
+        Ok(outcome.map(|outcome| match outcome {
+            Ok(outcome) => outcome.map_err(|failure| failure.error),
+            Err(_) => Err(writer::closed()),
+        }))
     }
 }
 
 /// The outcome of a queued event. It holds no envelope, which keeps the futures around it small.
 type Confirmation =
-    UnwrapOrElse<oneshot::Receiver<Result<EntryId>>, fn(RecvError) -> Result<EntryId>>;
+    Map<oneshot::Receiver<Outcome>, fn(Result<Outcome, RecvError>) -> Result<EntryId>>;
+type Outcome = Result<EntryId, Failure>;
 
 /// The command that writes the event as an entry of `peer`, if there is one.
 fn as_peer_entry(
@@ -195,7 +207,7 @@ impl MicroserviceTransport for RedisTransport {
             }
         }
         let place = Place::Requests(request.subject.clone(), request.target.clone());
-        hub.writers.requests.push(Write::new(hub, place, Content::Request(request), alone));
+        hub.writers.push(hub, Write::new(hub, place, Content::Request(request), alone))?;
         reply.await
     }
 
@@ -212,6 +224,7 @@ impl MicroserviceTransport for RedisTransport {
                 consumer.leave().await?;
             }
             hub.trimmer.trim_active(hub).await;
+            hub.expiries.write(hub).await?;
             let replies = &hub.reply_address;
             Result::<()>::Ok(hub.servers.query(replies, command!("DEL", replies)).await?)
         };
@@ -236,8 +249,8 @@ impl MicroserviceTransport for RedisTransport {
         let hub = self.hub()?;
         let key = hub.names.registry("probe");
         let written = hub.servers.query::<()>(&key, command!("SET", &key, 1, "PX", 100)).await;
-        if written.as_ref().is_err_and(|fault| fault.code() == Some("OOM")) {
-            hub.trimmer.trim_everything(hub).await;
+        if written.as_ref().is_err_and(|fault| fault.is_out_of_memory()) {
+            hub.trimmer.make_room(hub, hub.servers.slot(&key)).await;
         }
         Ok(written?)
     }

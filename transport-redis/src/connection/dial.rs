@@ -1,20 +1,25 @@
 //! Making connections, and using one within a time limit.
 
-use std::{path::PathBuf, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use postroad_core::{Error, ErrorKind, Result};
+use postroad_core::Result;
 use redis::{
-    AsyncConnectionConfig, Client, ClientTlsConfig, Cmd, ConnectionAddr, FromRedisValue,
-    IntoConnectionInfo, Pipeline, RedisConnectionInfo, RedisResult, TlsCertificates, Value,
+    Arg, AsyncConnectionConfig, Cmd, FromRedisValue, Pipeline, RedisConnectionInfo, RedisResult,
+    Value,
     aio::{MultiplexedConnection, PubSub},
-    io::tcp::TcpSettings,
 };
 use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
+use tokio_rustls::TlsConnector;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use super::{Fault, PATIENCE, command, parse, pipeline};
-use crate::config::{Address, Config, Login, Tls};
+use super::{
+    Fault, PATIENCE, command,
+    fault::Cause,
+    parse, pipeline,
+    socket::{self, Traffic},
+};
+use crate::config::{Address, Config, Login};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -22,34 +27,48 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub(crate) struct Connection {
     socket: MultiplexedConnection,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    address: Address,
+    traffic: Arc<Traffic>,
     broken: CancellationToken,
+    /// Moves the bytes. If it ends, commands fail and the connection is dialled again.
+    _driver: AbortOnDropHandle<()>,
 }
 
 impl Connection {
     pub fn is_broken(&self) -> bool {
-        self.broken.is_cancelled()
+        self.shared.broken.is_cancelled()
     }
 
     pub fn hang_up(&self) {
-        self.broken.cancel();
+        self.shared.broken.cancel();
     }
 
+    pub(super) fn address(&self) -> &Address {
+        &self.shared.address
+    }
+
+    /// Fails once Redis has been silent for `limit`, however long the replies take to arrive.
     pub(super) async fn run(
         &mut self,
         pipeline: &Pipeline,
         limit: Duration,
     ) -> Result<Vec<Value>, Fault> {
-        let replies = timeout(limit, self.socket.send_packed_commands(pipeline, 0, pipeline.len()));
+        let Shared { traffic, broken, .. } = &*self.shared;
+        let _unanswered = traffic.send(bytes_in(pipeline));
         let cause = tokio::select! {
             biased;
-            replies = replies => match replies {
-                Ok(Ok(replies)) => return Ok(replies),
-                Ok(Err(cause)) => format!("the connection to Redis failed: {cause}"),
-                Err(_) => format!("Redis did not answer within {limit:.1?}"),
+            replies = self.socket.send_packed_commands(pipeline, 0, pipeline.len()) => match replies {
+                Ok(replies) => return Ok(replies),
+                Err(cause) => Cause::new(format!("the connection to Redis failed: {cause}"), cause),
             },
-            () = self.broken.cancelled() => "the connection to Redis was given up".into(),
+            () = traffic.silence(limit) => format!("Redis did not answer within {limit:.1?}").into(),
+            () = broken.cancelled() => "the connection to Redis was given up".into(),
         };
-        self.hang_up();
+        broken.cancel();
         Err(Fault::Ambiguous(cause))
     }
 
@@ -58,20 +77,43 @@ impl Connection {
     }
 }
 
+/// The bytes in a pipeline's arguments.
+fn bytes_in(pipeline: &Pipeline) -> usize {
+    pipeline.cmd_iter().flat_map(arguments_of).map(<[u8]>::len).sum()
+}
+
+/// A command's name, and then its arguments.
+pub(crate) fn arguments_of(command: &Cmd) -> impl Iterator<Item = &[u8]> {
+    command.args_iter().filter_map(|argument| match argument {
+        Arg::Simple(bytes) => Some(bytes),
+        _ => None,
+    })
+}
+
+/// A connection whose subscription is confirmed.
+pub(crate) struct Subscription {
+    pub socket: PubSub,
+    pub traffic: Arc<Traffic>,
+    /// Says to give it up.
+    pub broken: CancellationToken,
+}
+
 pub(super) struct Dialer {
     login: Login,
     database: u16,
-    certificates: Option<TlsCertificates>,
+    tls: Option<TlsConnector>,
+    publish_timeout: Duration,
     /// The parent of every open connection's token; `None` once the transport has closed.
     open: Mutex<Option<CancellationToken>>,
 }
 
 impl Dialer {
-    pub fn new(config: &Config) -> Result<Self> {
+    pub fn new(config: &Config, publish_timeout: Duration) -> Result<Self> {
         Ok(Self {
             login: config.login.clone(),
             database: config.database,
-            certificates: config.tls.as_ref().map(read_certificates).transpose()?,
+            tls: config.tls.as_ref().map(socket::tls_connector).transpose()?,
+            publish_timeout,
             open: Mutex::new(Some(CancellationToken::new())),
         })
     }
@@ -97,97 +139,72 @@ impl Dialer {
         login: &Login,
         database: u16,
     ) -> Result<Connection, Fault> {
-        let broken = self.token()?;
+        let (broken, traffic) = (self.token()?, Traffic::new(self.publish_timeout));
         let connect = async {
+            let stream = socket::open(address, self.tls.as_ref(), Arc::clone(&traffic)).await?;
             // Time limits are ours, since they differ by command.
-            let no_limits = AsyncConnectionConfig::new()
-                .set_connection_timeout(None)
-                .set_response_timeout(None);
-            let client = self.client(address, login, database)?;
-            let mut socket =
-                client.get_multiplexed_async_connection_with_config(&no_limits).await?;
+            let no_limit = AsyncConnectionConfig::new().set_response_timeout(None);
+            let settings = settings(login, database);
+            let (mut socket, driver) =
+                MultiplexedConnection::new_with_config(&settings, stream, no_limit).await?;
+            let until_broken = broken.clone().run_until_cancelled_owned(driver);
+            let _driver = AbortOnDropHandle::new(tokio::spawn(async { _ = until_broken.await }));
             command!("PING").exec_async(&mut socket).await?;
-            RedisResult::Ok(socket)
+            let shared = Arc::new(Shared { address: address.clone(), traffic, broken, _driver });
+            Ok(Connection { socket, shared })
         };
-        Ok(Connection { socket: connected(address, connect).await?, broken })
+        connected(address, connect).await
     }
 
-    /// A connection whose subscription is confirmed, and the token that says to give it up.
-    pub async fn subscribe(
-        &self,
-        address: &Address,
-        channel: &str,
-    ) -> Result<(PubSub, CancellationToken), Fault> {
-        let broken = self.token()?;
+    pub async fn subscribe(&self, address: &Address, channel: &str) -> Result<Subscription, Fault> {
+        let (broken, traffic) = (self.token()?, Traffic::new(self.publish_timeout));
         let connect = async {
-            let client = self.client(address, &self.login, self.database)?;
-            let mut subscription = client.get_async_pubsub().await?;
-            subscription.subscribe(channel).await.map(|()| subscription)
+            let stream = socket::open(address, self.tls.as_ref(), Arc::clone(&traffic)).await?;
+            let mut socket = PubSub::new(&settings(&self.login, self.database), stream).await?;
+            socket.subscribe(channel).await?;
+            Ok(Subscription { socket, traffic, broken })
         };
-        Ok((connected(address, connect).await?, broken))
+        connected(address, connect).await
     }
 
     fn token(&self) -> Result<CancellationToken, Fault> {
         let token = self.open.lock().as_ref().map(CancellationToken::child_token);
         token.ok_or_else(|| Fault::NotSent("the transport has closed".into()))
     }
+}
 
-    fn client(&self, address: &Address, login: &Login, database: u16) -> RedisResult<Client> {
-        let Address { host, port } = address.clone();
-        let mut settings =
-            RedisConnectionInfo::default().set_db(database.into()).set_skip_set_lib_name();
-        if let Some(user) = &login.user {
-            // Without a password the crate would not log in, and so act as the default user.
-            settings = settings.set_username(user).set_password("");
-        }
-        if let Some(password) = &login.password {
-            settings = settings.set_password(password);
-        }
-        let address = match self.certificates {
-            Some(_) => ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None },
-            None => ConnectionAddr::Tcp(host, port),
-        };
-        let info = address.into_connection_info()?.set_redis_settings(settings);
-        let info = info.set_tcp_settings(TcpSettings::default().set_nodelay(true));
-        match &self.certificates {
-            Some(certificates) => Client::build_with_tls(info, certificates.clone()),
-            None => Client::open(info),
-        }
+fn settings(login: &Login, database: u16) -> RedisConnectionInfo {
+    let mut settings =
+        RedisConnectionInfo::default().set_db(database.into()).set_skip_set_lib_name();
+    if let Some(user) = &login.user {
+        // Without a password the crate would not log in, and so act as the default user.
+        settings = settings.set_username(user).set_password("");
     }
+    if let Some(password) = &login.password {
+        settings = settings.set_password(password);
+    }
+    settings
 }
 
 async fn connected<T>(
     address: &Address,
     connect: impl Future<Output = RedisResult<T>>,
 ) -> Result<T, Fault> {
+    let failed = |why: &str| format!("cannot connect to Redis at {address}: {why}");
     let cause = match timeout(CONNECT_TIMEOUT, connect).await {
         Ok(Ok(socket)) => return Ok(socket),
-        Ok(Err(cause)) if cause.code() == Some("NOAUTH") => {
-            "it needs a password, as in redis://:PASSWORD@host".into()
+        Ok(Err(cause)) => cause,
+        Err(_) => {
+            let why = failed(&format!("no answer within {CONNECT_TIMEOUT:?}"));
+            return Err(Fault::NotSent(why.into()));
         }
-        Ok(Err(cause)) if cause.kind() == redis::ErrorKind::AuthenticationFailed => {
-            "authentication failed: the user name or password is wrong".into()
-        }
-        Ok(Err(cause)) => cause.to_string(),
-        Err(_) => format!("no answer within {CONNECT_TIMEOUT:?}"),
     };
-    Err(Fault::NotSent(format!("cannot connect to Redis at {address}: {cause}")))
-}
-
-fn read_certificates(tls: &Tls) -> Result<TlsCertificates> {
-    // The `redis` crate panics if a program has two providers and chose neither. A choice stands.
-    #[allow(deprecated, reason = "the other provider, aws-lc, is a far heavier build")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    let read = |option: &str, path: &Option<PathBuf>| {
-        path.as_ref().map(std::fs::read).transpose().map_err(|cause| {
-            let why = format_args!("cannot read the file in the Redis option `{option}`: {cause}");
-            Error::new(ErrorKind::InvalidConfig, why)
-        })
+    let why = if cause.code() == Some("NOAUTH") {
+        failed("it needs a password, as in redis://:PASSWORD@host")
+    } else if cause.kind() == redis::ErrorKind::AuthenticationFailed {
+        failed("authentication failed: the user name or password is wrong")
+    } else {
+        failed(&cause.to_string())
     };
-    let client = read("cert", &tls.cert)?.zip(read("key", &tls.key)?);
-    Ok(TlsCertificates {
-        root_cert: read("ca", &tls.ca)?,
-        client_tls: client
-            .map(|(client_cert, client_key)| ClientTlsConfig { client_cert, client_key }),
-    })
+    Err(Fault::NotSent(Cause::new(why, cause)))
 }

@@ -1,6 +1,7 @@
 //! Which server holds which slots.
 
 use std::{
+    collections::HashSet,
     ops::RangeInclusive,
     sync::atomic::{AtomicBool, Ordering::SeqCst},
 };
@@ -16,7 +17,10 @@ type SlotMap = Vec<(RangeInclusive<Slot>, Address)>;
 pub(super) struct Topology {
     layout: Layout,
     map: Mutex<SlotMap>,
-    is_doubted: AtomicBool,
+    /// The servers that have failed since the map was read. Only their slots wait for a new map.
+    doubted: Mutex<HashSet<Address>>,
+    /// Whether anyone answered the last time that the map was asked for.
+    is_reachable: AtomicBool,
     informants: tokio::sync::Mutex<Informants>,
 }
 
@@ -33,30 +37,40 @@ impl Topology {
         Self {
             layout: config.layout.clone(),
             map: Mutex::new(fixed.collect()),
-            is_doubted: AtomicBool::new(!is_single),
+            doubted: Mutex::default(),
+            is_reachable: true.into(),
             informants: Informants { addresses: config.hosts.clone(), connection: None }.into(),
         }
     }
 
-    /// Has the next command ask again where its slot is.
-    pub fn doubt(&self) {
-        self.is_doubted.store(!matches!(self.layout, Layout::Single), SeqCst);
+    /// Has the next command for this server ask again where its slot is.
+    pub fn doubt(&self, address: &Address) {
+        if !matches!(self.layout, Layout::Single) {
+            self.doubted.lock().insert(address.clone());
+        }
+    }
+
+    pub fn is_reachable(&self) -> bool {
+        self.is_reachable.load(SeqCst)
     }
 
     pub async fn address(&self, slot: Slot, dialer: &Dialer) -> Result<Address, Fault> {
-        let mut refreshed = Ok(());
-        if self.is_doubted.load(SeqCst) {
-            refreshed = Box::pin(self.refresh_if_doubted(dialer)).await;
+        if let Some(address) = self.known_address(slot)
+            && !self.doubted.lock().contains(&address)
+        {
+            return Ok(address);
         }
+        let refreshed = Box::pin(self.refresh_unless_under_way(dialer)).await;
         // With nobody to ask, the last known server may still be the right one.
-        let map = self.map.lock();
-        let known = map.iter().find(|(slots, _)| slots.contains(&slot));
-        known.map(|(_, address)| address.clone()).ok_or_else(|| {
-            self.doubt();
-            refreshed
-                .err()
-                .unwrap_or_else(|| Fault::NotSent(format!("no Redis node serves slot {slot}")))
+        self.known_address(slot).ok_or_else(|| {
+            let unserved = || Fault::NotSent(format!("no Redis node serves slot {slot}").into());
+            refreshed.err().unwrap_or_else(unserved)
         })
+    }
+
+    fn known_address(&self, slot: Slot) -> Option<Address> {
+        let map = self.map.lock();
+        map.iter().find(|(slots, _)| slots.contains(&slot)).map(|(_, address)| address.clone())
     }
 
     pub async fn one_slot_each(&self, dialer: &Dialer) -> Result<Vec<Slot>, Fault> {
@@ -71,7 +85,7 @@ impl Topology {
         let _ = self.refresh(&mut *self.informants.lock().await, dialer).await;
     }
 
-    async fn refresh_if_doubted(&self, dialer: &Dialer) -> Result<(), Fault> {
+    async fn refresh_unless_under_way(&self, dialer: &Dialer) -> Result<(), Fault> {
         // While another task asks, the map as it is serves better than waiting.
         let mut informants = match self.informants.try_lock() {
             Ok(informants) => informants,
@@ -82,19 +96,26 @@ impl Topology {
     }
 
     async fn refresh(&self, informants: &mut Informants, dialer: &Dialer) -> Result<(), Fault> {
-        self.is_doubted.store(false, SeqCst);
+        let doubted = std::mem::take(&mut *self.doubted.lock());
+        // A node that has just failed would most likely keep us waiting.
+        if doubted.contains(&informants.addresses[0]) {
+            informants.connection = None;
+            informants.addresses.sort_by_key(|address| doubted.contains(address));
+        }
         let mut outcome = Ok(());
         for _ in 0..informants.addresses.len() {
             match self.ask(informants, dialer).await {
                 Ok(map) => {
                     self.adopt(map, informants, dialer);
-                    return Ok(());
+                    outcome = Ok(());
+                    break;
                 }
-                Err(fault) => outcome = Err(Fault::NotSent(fault.to_string())),
+                Err(fault) => outcome = Err(fault.into_not_sent()),
             }
             informants.connection = None;
             informants.addresses.rotate_left(1);
         }
+        self.is_reachable.store(outcome.is_ok(), SeqCst);
         outcome
     }
 
@@ -125,9 +146,9 @@ impl Topology {
         if let Layout::Sentinel { primary, .. } = &self.layout {
             let question = command!("SENTINEL", "get-master-addr-by-name", primary);
             let (host, port) = connection.query::<Option<_>>(question).await?.ok_or_else(|| {
-                Fault::NotSent(format!(
-                    "Sentinel at {informant} knows no primary named {primary:?}"
-                ))
+                Fault::NotSent(
+                    format!("Sentinel at {informant} knows no primary named {primary:?}").into(),
+                )
             })?;
             return Ok(vec![(0..=0, Address { host, port })]);
         }

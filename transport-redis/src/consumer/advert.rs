@@ -9,13 +9,18 @@ use parking_lot::Mutex;
 use postroad_core::{Error, ErrorKind, Pattern, Result, transport::Subscriptions};
 use tokio::time::Instant;
 
-use crate::{connection::command, hub::Hub, registry::Routes, script};
+use crate::{
+    connection::command,
+    hub::Hub,
+    registry::{self, Routes},
+    script,
+};
 
 /// After an outage or a flush, how long siblings get to advertise again before an event is skipped.
 const REGROUPING: Duration = Duration::from_secs(2);
 
 pub(crate) struct Advert {
-    json: String,
+    wanted: Subscriptions,
     own: BTreeSet<Pattern>,
     /// Held while the advert is written, so that none follows its withdrawal.
     stage: tokio::sync::Mutex<Stage>,
@@ -24,17 +29,17 @@ pub(crate) struct Advert {
     siblings: Mutex<BTreeMap<String, Vec<Pattern>>>,
 }
 
-#[derive(PartialEq)]
 enum Stage {
     Unlisted,
-    Listed,
+    /// With the JSON that Redis has.
+    Listed(String),
     Withdrawn,
 }
 
 impl Advert {
     pub fn new(wanted: &Subscriptions) -> Self {
         Self {
-            json: Routes::to_json(wanted),
+            wanted: wanted.clone(),
             own: wanted.events.iter().cloned().collect(),
             stage: Stage::Unlisted.into(),
             trusted_from: Instant::now().into(),
@@ -42,7 +47,7 @@ impl Advert {
         }
     }
 
-    /// Returns whether the advert was still there.
+    /// Also publishes the replica's stalls. Returns whether the advert was still there.
     pub async fn renew(&self, hub: &Hub) -> Result<bool> {
         let keys = Routes::keys(hub, &hub.identity.service);
         let lease = hub.identity.settings.lease.as_millis() as u64;
@@ -50,17 +55,26 @@ impl Advert {
             let call = script::call("advertise", &keys, (&*hub.identity.replica, lease, routes));
             hub.servers.query::<bool>(&keys[0], call)
         };
+        let json = Routes::to_json(&self.wanted, hub.identity.stalls.list());
         let mut stage = self.stage.lock().await;
         let distrust = || *self.trusted_from.lock() = Instant::now() + REGROUPING;
-        match *stage {
+        let was_listed = match &*stage {
             Stage::Withdrawn => return Ok(true),
-            Stage::Listed if advertise("").await.inspect_err(|_| distrust())? => return Ok(true),
-            Stage::Listed => distrust(),
-            Stage::Unlisted => {}
+            Stage::Unlisted => false,
+            Stage::Listed(stored) => {
+                let news = if *stored == json { "" } else { json.as_str() };
+                let outcome = advertise(news).await;
+                if !matches!(outcome, Ok(true)) {
+                    distrust();
+                }
+                outcome?
+            }
+        };
+        if !was_listed {
+            advertise(&json).await?;
         }
-        advertise(&self.json).await?;
-        *stage = Stage::Listed;
-        Ok(false)
+        *stage = Stage::Listed(json.clone());
+        Ok(was_listed)
     }
 
     pub async fn withdraw(&self, hub: &Hub) -> Result<()> {
@@ -70,12 +84,14 @@ impl Advert {
         Ok(hub.servers.query_all(hub.servers.slot(&keys[0]), removals.collect::<Vec<_>>()).await?)
     }
 
-    /// Leaves out this replica's own patterns, which no event that it asks about matches.
+    /// The patterns of running replicas, and then the others on record.
+    /// It leaves out this replica's own patterns, which no event that it asks about matches.
     pub async fn sibling_patterns(&self, hub: &Hub) -> Result<Vec<Pattern>> {
         loop {
             let (asked, known) = (Instant::now(), self.siblings.lock().clone());
             let names: Vec<_> = known.keys().cloned().collect();
             let running = Routes::read(hub, &hub.identity.service, &names).await?;
+            let mut recorded = registry::recorded_patterns(hub).await?;
             if !running.contains_key(&*hub.identity.replica) {
                 return Err(Error::new(ErrorKind::Unavailable, "the list of replicas was lost"));
             }
@@ -85,7 +101,7 @@ impl Advert {
                 continue;
             }
             let lacked = |json: &str| {
-                let mut patterns = Routes::from_json(json).events;
+                let mut patterns = Routes::from_json(json).0.events;
                 patterns.retain(|pattern| !self.own.contains(pattern));
                 patterns
             };
@@ -96,7 +112,9 @@ impl Advert {
             let mut cached = self.siblings.lock();
             *cached = siblings.collect();
             let distinct: BTreeSet<_> = cached.values().flatten().cloned().collect();
-            return Ok(distinct.into_iter().collect());
+            recorded.retain(|pattern| !self.own.contains(pattern) && !distinct.contains(pattern));
+            recorded.sort();
+            return Ok(distinct.into_iter().chain(recorded).collect());
         }
     }
 }

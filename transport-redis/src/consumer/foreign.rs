@@ -46,6 +46,10 @@ pub(super) fn unpack(
     let (family, service) = (&holding.source.family, &site.hub.identity.service);
     let (mut events, mut total) = (Vec::new(), 0);
     for Arrival { entry, takeovers, record } in arrivals {
+        // An entry that was handed back as a copy carries what was known of the original.
+        let record =
+            record.or_else(|| serde_json::from_slice(entry.field("postroad_record")?).ok());
+        let takeovers = takeovers.saturating_add(entry.number("postroad_takeovers").unwrap_or(0));
         total += 1;
         let read = peer.read(&entry, family.is_none());
         let mut held = Held::new(&entry, 1, record);

@@ -143,8 +143,9 @@ impl Holding {
     }
 
     /// For a shard, whose pending entries have just been moved to this group.
-    pub fn enter_group(&self, group: SmolStr) {
-        self.has_orphans.store(true, SeqCst);
+    pub fn enter_group(&self, group: SmolStr, has_pending: bool, has_unread: bool) {
+        self.has_orphans.store(has_pending, SeqCst);
+        self.has_backlog.store(has_unread, SeqCst);
         self.state.lock().group = group;
     }
 
@@ -272,7 +273,9 @@ impl Settle for Holding {
             Some(((replica, id), this)) => {
                 let alone = hub.peer().map(|peer| peer.write_reply(&replica, &id, &reply));
                 let content = Content::Reply(id, reply, this, tag);
-                hub.writers.replies.push(Write::new(hub, Place::Replies(replica), content, alone));
+                // Once the transport has closed, the request stays pending for another replica.
+                let _ =
+                    hub.writers.push(hub, Write::new(hub, Place::Replies(replica), content, alone));
             }
             None => self.done(tag),
         }

@@ -15,7 +15,7 @@ use tokio::{
 
 use super::holding::{Action, Change, Holding};
 use crate::{
-    connection::{Slot, command},
+    connection::{Purpose, Slot, command},
     dialect::letters::{self, Origin},
     hub::Hub,
     registry, script, wire,
@@ -97,8 +97,7 @@ impl Ledger {
         }
         drop((flush, turn));
         if has_released {
-            // Siblings also look by themselves, only later.
-            let _ = registry::ring(&self.hub, &self.hub.identity.service).await;
+            registry::ring_soon(&self.hub);
         }
         Ok(())
     }
@@ -135,13 +134,14 @@ impl Ledger {
         let _permit = self.burials.acquire().await;
         let key = self.hub.names.dead_letters(&self.hub.identity.service);
         let call = match self.hub.dialect() {
-            None => script::call("bury", &key, wire::encode_dead_letter(letter)),
+            None => script::call("add", &key, ("*", wire::encode_dead_letter(letter))),
             Some(dialect) => {
                 let fields = letters::write(&self.hub, dialect, origin, letter).await?;
                 let fields = fields.iter().map(|(name, value)| (&name[..], &value[..]));
-                script::call("bury", &key, Vec::from_iter(fields))
+                script::call("add", &key, ("*", Vec::from_iter(fields)))
             }
         };
-        Ok(self.hub.servers.query(&key, call).await?)
+        let purpose = Purpose::for_size(letter.envelope.size());
+        Ok(self.hub.servers.query_for(purpose, &key, call).await?)
     }
 }

@@ -26,6 +26,7 @@ use postroad_core::{
 
 use crate::{
     connection::Slot,
+    history,
     hub::Hub,
     names::Family,
     registry::{self, Records},
@@ -53,15 +54,17 @@ impl Consumer {
     pub async fn start(self: Arc<Self>) -> Result<()> {
         let hub = &self.hub;
         let records = Records::read(hub).await?;
-        if hub.identity.settings.start_from == StartFrom::Now {
-            self.skip_history(&records).await?;
-        }
+        self.choose_positions(&records).await?;
         registry::record_subscriptions(hub, &self.wanted.events).await?;
         self.advert.renew(hub).await?;
         for source in Source::of_requests(hub, &self.wanted.requests, &self.feed) {
             // Another service may have answered what a peer's stream holds.
             if source.keys.is_foreign() {
-                let call = script::call("start_at_end", source.stream_keys(), &*source.group);
+                let call = script::call(
+                    "start_at_end",
+                    (source.keys.meta(), source.stream_keys()),
+                    &*source.group,
+                );
                 hub.servers.query::<()>(source.keys.stream(), call).await?;
             }
             self.site_of(&source).add(source);
@@ -71,28 +74,28 @@ impl Consumer {
         // Siblings have shards to share with this replica.
         registry::ring(hub, &hub.identity.service).await?;
         self.sites().iter().for_each(Site::start);
-        hub.spawn(Arc::clone(&self).keep_discovering());
+        hub.spawn("following the Redis registry", Arc::clone(&self).keep_discovering());
         Ok(())
     }
 
-    /// Puts the service at the end of each first segment that it has not subscribed to before.
-    async fn skip_history(&self, records: &Records) -> Result<()> {
+    /// Deals with the history of each family that the service has not subscribed to before.
+    async fn choose_positions(&self, records: &Records) -> Result<()> {
         let (hub, service) = (&self.hub, self.hub.identity.service.as_str());
         let families = self.wanted_families(records);
-        let is_new = |family: &&Family| match family {
-            // In BunSane the inbox is all the history that there is.
-            Family::Inbox(_) if hub.names.family(family).is_foreign() => {
-                !records.services.contains_key(service)
-            }
-            _ => !records.subscribers(family).contains(&service),
-        };
-        let skips = families.iter().filter(is_new).map(async |family| {
+        let new = families.iter().filter(|family| !records.subscribers(family).contains(&service));
+        let choices = new.map(async |family| {
             let keys = hub.names.family(family);
-            let streams = keys.all_streams(registry::shard_count(hub, family, 0).await?);
-            let call = script::call("start_at_end", streams, service);
-            Result::<()>::Ok(hub.servers.query(keys.stream(), call).await?)
+            // What was sent to the service is never skipped, except that in BunSane the inbox is
+            // all the history that there is.
+            let is_history = family.owner().is_none() || keys.is_foreign();
+            if hub.identity.settings.start_from != StartFrom::Now || !is_history {
+                return history::log_reach(hub, family).await;
+            }
+            let streams = keys.all_streams(registry::shard_count(hub, family).await?);
+            let call = script::call("start_at_end", (keys.meta(), streams), service);
+            Ok(hub.servers.query(keys.stream(), call).await?)
         });
-        try_join_all(skips.collect::<Vec<_>>()).await.map(drop)
+        try_join_all(choices.collect::<Vec<_>>()).await.map(drop)
     }
 
     fn wanted_families(&self, records: &Records) -> BTreeSet<Family> {
@@ -104,16 +107,16 @@ impl Consumer {
 
     /// Takes on the families that are new to this replica, and records those that the registry lacks.
     async fn discover(&self, records: &Records) -> Result<()> {
-        let wanted = self.wanted_families(records);
-        for family in &wanted {
+        for family in self.wanted_families(records) {
             if self.families.lock().insert(family.clone()) {
-                let source = Source::of_events(&self.hub, family.clone(), &self.wanted, &self.feed);
+                let source = Source::of_events(&self.hub, family, &self.wanted, &self.feed);
                 self.site_of(&source).add(source);
             }
         }
-        let unknown = wanted.iter().filter(|family| !records.families.contains_key(family));
-        registry::record_families(&self.hub, &unknown.map(|family| (family, 0)).collect::<Vec<_>>())
-            .await
+        let mut unknown = self.families.lock().clone();
+        unknown.retain(|family| !records.families.contains_key(family));
+        let unknown = Vec::from_iter(unknown.iter().map(|family| (family, 0)));
+        Ok(registry::record_families(&self.hub, &unknown).await?)
     }
 
     async fn keep_discovering(self: Arc<Self>) {
@@ -124,7 +127,10 @@ impl Consumer {
             let records = Arc::clone(&changes.borrow_and_update());
             let round = async {
                 let was_listed = self.advert.renew(hub).await?;
-                if !was_listed {
+                let recorded = records.services.get(&hub.identity.service);
+                let has_all =
+                    |own: &Vec<_>| self.wanted.events.iter().all(|pattern| own.contains(pattern));
+                if !was_listed || !recorded.is_some_and(has_all) {
                     registry::record_subscriptions(hub, &self.wanted.events).await?;
                 }
                 self.discover(&records).await

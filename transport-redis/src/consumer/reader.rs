@@ -39,6 +39,8 @@ struct Reader {
     connection: Option<Connection>,
     selector: Selector,
     last_read: Instant,
+    /// Whether a read has worked on this connection. The first does not block, so that health is prompt.
+    has_read: bool,
 }
 
 /// Keeps the keeper from giving up streams while a read of them is under way.
@@ -72,6 +74,7 @@ pub(super) async fn keep_reading(site: Arc<Site>, class: Class) {
         connection: None,
         selector: Selector::default(),
         last_read: Instant::now(),
+        has_read: false,
     };
     let reading = async {
         loop {
@@ -81,6 +84,7 @@ pub(super) async fn keep_reading(site: Arc<Site>, class: Class) {
                 // The read may have run, or may yet, with nobody to see its entries.
                 site.change_consumer(class);
                 (reader.connection, reader.selector) = (None, Selector::default());
+                reader.has_read = false;
             }
             if vital.report(outcome).await == Some(false) {
                 tokio::select! {
@@ -142,10 +146,10 @@ impl Reader {
         let selection = self.selector.select(&eligible, least);
         // Long reads of many streams keep an idle service cheap; short ones notice new streams soon.
         let usual = (Duration::from_millis(1) * eligible.len() as u32).clamp(PULSE, 5 * PULSE);
-        let may_block = selection.is_complete && selection.reads == 1 && self.connection.is_some();
+        let may_block = selection.is_complete && selection.reads == 1 && self.has_read;
         let block = may_block.then_some(if any_waits { BRIEF_BLOCK } else { usual });
         self.read(selection, &consumer, &group, block).await?;
-        self.last_read = Instant::now();
+        (self.last_read, self.has_read) = (Instant::now(), true);
         Ok(true)
     }
 
@@ -204,6 +208,9 @@ impl Reader {
             };
             let Some(holding) = holding else { continue };
             holding.has_backlog.store(entries.len() >= count, SeqCst);
+            if let Some((family, last)) = holding.source.family.as_ref().zip(entries.last()) {
+                self.site.hub.losses.saw(&self.site.hub, family, &holding.key, last.id);
+            }
             entries_read += entries.len();
             largest = entries.iter().map(Entry::size).fold(largest, usize::max);
             messages += unpack(&self.site, holding, entries.into_iter().map(Arrival::fresh));
@@ -218,6 +225,8 @@ impl Reader {
         group: &str,
         room: Room,
     ) -> Result<()> {
+        // The reply may be large, so it must not hold up the connection that renews leases.
+        let mut connection = self.connection().await?.clone();
         let (site, source) = (&self.site, &holding.source);
         let Some(_reading) = Reading::begin(std::slice::from_ref(holding)) else { return Ok(()) };
         let _turn = site.ledger.turn.lock().await;
@@ -236,10 +245,13 @@ impl Reader {
                 self.selector.entries_for(room).min(256),
                 room.bytes,
                 site.hub.claim_idle_millis(&source.keys),
+                site.lease_epoch(self.class),
             ),
         );
+        let mut replies =
+            site.hub.servers.run_on(&mut connection, &pipeline([call]), PATIENCE).await?;
         let (has_more, vanished, adopted): (bool, u64, Vec<Value>) =
-            site.hub.servers.query(&holding.key, call).await?;
+            parse(replies.pop().unwrap_or_default())?;
         holding.has_orphans.fetch_or(has_more, SeqCst);
         if vanished > 0 {
             site.hub.report_loss(format_args!(

@@ -6,14 +6,15 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use foldhash::HashMap;
-use redis::Cmd;
+use postroad_core::Result;
+use redis::{Cmd, Value};
 use tokio::time::Instant;
 
 use super::{
     holding::Holding,
     site::{Class, Site, Source},
 };
-use crate::{names::slot_of, script};
+use crate::{connection::parse, names::slot_of, registry, script};
 
 /// What a renewal found.
 pub(super) struct Census {
@@ -30,6 +31,34 @@ pub(super) enum Move {
     /// Also for a shard that is held, to move it to the present consumer's group.
     Take(u16),
     Give(u16),
+}
+
+/// What one step of a move came to.
+pub(super) struct Step {
+    pub state: State,
+    is_data_lost: bool,
+    has_pending: bool,
+    has_unread: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum State {
+    Refused,
+    Done,
+    /// The same command moves the next pending entries.
+    Unfinished,
+}
+
+impl Step {
+    pub fn parse(reply: Value) -> Result<Self> {
+        let (state, is_data_lost, has_pending, has_unread): (u8, _, _, _) = parse(reply)?;
+        let state = match state {
+            0 => State::Refused,
+            1 => State::Done,
+            _ => State::Unfinished,
+        };
+        Ok(Self { state, is_data_lost, has_pending, has_unread })
+    }
 }
 
 #[derive(Default)]
@@ -56,6 +85,10 @@ impl Owned {
 }
 
 impl Shards {
+    pub fn count(&self) -> u16 {
+        self.count
+    }
+
     pub fn holdings(&self) -> impl Iterator<Item = &Arc<Holding>> {
         self.owned.values().map(|owned| &owned.holding)
     }
@@ -85,7 +118,7 @@ impl Shards {
             stays
         });
         if self.owned.len() < before {
-            site.change_consumer(Class::Shards);
+            site.note_lost_lease(Class::Shards);
         }
 
         let group = site.group(Class::Shards, &site.consumer(Class::Shards));
@@ -117,6 +150,7 @@ impl Shards {
 
     pub fn command(&self, site: &Site, source: &Source, shard_move: Move, consumer: &str) -> Cmd {
         let (keys, service) = (&source.keys, source.group.as_str());
+        let lease_epoch = site.lease_epoch(Class::Shards);
         match shard_move {
             Move::Take(shard) => script::call(
                 "take",
@@ -126,28 +160,34 @@ impl Shards {
                     keys.meta(),
                     keys.shard(shard, self.count),
                 ),
-                (consumer, service, shard, self.count),
+                (consumer, service, shard, self.count, lease_epoch),
             ),
             Move::Give(shard) => script::call(
                 "give",
                 (keys.owners(service), keys.shard(shard, self.count)),
-                (site.hub.identity.replica.as_str(), service, shard),
+                (consumer, service, shard, lease_epoch),
             ),
         }
     }
 
-    /// Notes the outcome of a move. Returns whether a shard became free.
+    /// Notes the outcome of a move's step.
     pub fn moved(
         &mut self,
         site: &Site,
         source: &Arc<Source>,
         shard_move: Move,
-        worked: bool,
+        step: &Step,
         consumer: &str,
         until: Instant,
-    ) -> bool {
-        match shard_move {
-            Move::Take(shard) if worked => {
+    ) {
+        let (Move::Take(shard) | Move::Give(shard)) = shard_move;
+        if step.is_data_lost {
+            let key = source.keys.shard(shard, self.count);
+            site.hub.report_loss(format_args!("{key} or an unsettled entry in it is gone"));
+        }
+        match (shard_move, step.state) {
+            (_, State::Unfinished) => {}
+            (Move::Take(_), State::Done) => {
                 let owned = self.owned.entry(shard).or_insert_with(|| {
                     let (key, lease) = (source.keys.shard(shard, self.count), site.feed.lease());
                     lease.renew(until);
@@ -157,19 +197,24 @@ impl Shards {
                         recalled_at: None,
                     }
                 });
-                owned.holding.enter_group(site.group(Class::Shards, consumer));
-                false
+                let group = site.group(Class::Shards, consumer);
+                owned.holding.enter_group(group, step.has_pending, step.has_unread);
             }
-            Move::Take(shard) | Move::Give(shard) => {
+            (Move::Give(_), State::Done) => {
                 self.owned.remove(&shard).inspect(|owned| owned.holding.lease.revoke());
-                worked
+                registry::ring_soon(&site.hub);
+            }
+            (_, State::Refused) => {
+                if let Some(owned) = self.owned.remove(&shard) {
+                    owned.holding.lease.revoke();
+                    site.note_lost_lease(Class::Shards);
+                }
             }
         }
     }
 
-    pub fn give_up_all(&mut self, site: &Site, source: &Source) -> Vec<Cmd> {
-        let owned = std::mem::take(&mut self.owned).into_keys();
-        owned.map(|shard| self.command(site, source, Move::Give(shard), "")).collect()
+    pub fn give_up_all(&self) -> impl Iterator<Item = Move> {
+        self.owned.keys().map(|&shard| Move::Give(shard))
     }
 }
 

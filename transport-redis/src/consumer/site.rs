@@ -93,6 +93,8 @@ pub(super) struct Post {
     /// Raised when entries may have gone to the present consumer name unseen. The keeper then
     /// finds them under a name that is no longer in use, like those of a dead replica.
     epoch: AtomicU32,
+    /// What is pending under an earlier epoch was held under a lease that was lost.
+    lease_epoch: AtomicU32,
     pub holdings: watch::Sender<Arc<[Arc<Holding>]>>,
 }
 
@@ -125,10 +127,10 @@ impl Site {
         if self.is_started.swap(true, SeqCst) {
             return;
         }
-        self.hub.spawn(Arc::clone(self).keep());
-        self.hub.spawn(Arc::clone(&self.ledger).keep_flushing());
+        self.hub.spawn("renewing leases in Redis", Arc::clone(self).keep());
+        self.hub.spawn("acknowledging to Redis", Arc::clone(&self.ledger).keep_flushing());
         for class in [Class::Events, Class::Shards, Class::Requests] {
-            self.hub.spawn(reader::keep_reading(Arc::clone(self), class));
+            self.hub.spawn("a Redis reader", reader::keep_reading(Arc::clone(self), class));
         }
     }
 
@@ -152,6 +154,18 @@ impl Site {
     pub fn change_consumer(&self, class: Class) {
         self.post(class).epoch.fetch_add(1, SeqCst);
         self.ledger.poke.notify_one();
+    }
+
+    /// Changes the consumer, so that its entries come back as ones that may have run.
+    pub fn note_lost_lease(&self, class: Class) {
+        self.change_consumer(class);
+        let post = self.post(class);
+        post.lease_epoch.store(post.epoch.load(SeqCst), SeqCst);
+    }
+
+    /// The first epoch of the present lease.
+    pub fn lease_epoch(&self, class: Class) -> u32 {
+        self.post(class).lease_epoch.load(SeqCst)
     }
 
     pub async fn tend(&self) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use postroad_core::{
-    Envelope, SmolStr,
+    Bytes, Envelope, SmolStr,
     transport::{Delivery, Receipt},
 };
 
@@ -44,10 +44,14 @@ pub(super) fn unpack(
     }
     let (mut deliveries, mut total) = (Vec::new(), 0);
     for Arrival { entry, takeovers, record } in arrivals {
-        let (messages, reply_to, defect) = match decode(site, holding, &entry) {
-            Ok((messages, reply_to)) => (messages, reply_to, None),
+        let (messages, reply_to) = match decode(site, holding, &entry) {
+            Ok(decoded) => decoded,
             Err(flaw) => {
-                (vec![wire::undecodable(&entry, entry.message_id(&holding.key))], None, Some(flaw))
+                total += 1;
+                // It keeps its place among the events.
+                holding.lane.push(std::mem::take(&mut deliveries));
+                push_unreadable(site, holding, Arrival { entry, takeovers, record }, flaw);
+                continue;
             }
         };
         total += messages.len();
@@ -64,13 +68,7 @@ pub(super) fn unpack(
             let mut delivery = Delivery::new(message, receipt);
             delivery.takeovers = takeovers;
             delivery.progress = progress.remove(&(position as u8)).map(Box::new);
-            match &defect {
-                Some(flaw) => {
-                    delivery.defect = Some(flaw.as_str().into());
-                    site.feed.events().push(vec![delivery]);
-                }
-                None => deliveries.push(delivery),
-            }
+            deliveries.push(delivery);
         }
         if deliveries.len() >= DELIVERIES_AT_ONCE {
             holding.lane.push(std::mem::take(&mut deliveries));
@@ -78,6 +76,30 @@ pub(super) fn unpack(
     }
     holding.lane.push(deliveries);
     total
+}
+
+/// Delivers a stand-in for an entry that is damaged, or that only a later release can read.
+fn push_unreadable(site: &Site, holding: &Arc<Holding>, arrival: Arrival, flaw: String) {
+    let Arrival { entry, takeovers, record } = arrival;
+    let is_newer = flaw == wire::NEWER_FORMAT;
+    // A newer replica's record is about messages that this one cannot tell apart.
+    let held = Held::new(&entry, 1, if is_newer { None } else { record });
+    let is_open = held.open > 0;
+    let Some(tag) = holding.hold(held) else { return };
+    if !is_open {
+        return;
+    }
+    let mut stand_in = wire::undecodable(&entry, entry.message_id(&holding.key));
+    if is_newer && !holding.source.stream_keys().contains(&&*holding.key) {
+        // In a shard it has keys, and any later event may share one.
+        stand_in.key = Some(Bytes::new());
+    }
+    let mut delivery = Delivery::new(stand_in, Receipt::new(Arc::clone(holding) as _, tag));
+    (delivery.takeovers, delivery.newer_format) = (takeovers, is_newer);
+    if !is_newer {
+        delivery.defect = Some(flaw.into());
+    }
+    site.feed.events().push(vec![delivery]);
 }
 
 /// The entry's messages, and for requests the replica to answer.

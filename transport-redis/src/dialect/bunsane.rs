@@ -13,12 +13,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, value::RawValue};
 
 use super::{Fields, Message, Peer, checked_address, letters, signature::Signer};
-use crate::{connection::command, wire::Entry};
+use crate::{
+    connection::command,
+    wire::{Entry, EntryId},
+};
 
 const NAME: &str = "BunSane";
 const DATA: &str = "data";
 const REQUEST: &str = "rpc_request";
-const REPLY_PREFIX: &str = "rpc:responses:";
+pub(crate) const REPLY_PREFIX: &str = "rpc:responses:";
 /// Begins the UUID of a Postroad caller, which trims its own reply stream.
 const OWN_CALLER: &str = "7057e0ad";
 /// A BunSane caller never trims, so responders do. It reads slowly, and we may answer in bursts.
@@ -183,6 +186,11 @@ pub(crate) fn no_handler(subject: &Subject, service: &str) -> Error {
     Error::new(ErrorKind::NotFound, format_args!("{NO_HANDLER}\"{subject}\" on {service}"))
 }
 
+/// The id that the entry had before a replica handed it back as a copy.
+fn first_id(entry: &Entry) -> EntryId {
+    entry.field("postroad_id").and_then(|id| EntryId::parse(id)).unwrap_or(entry.id)
+}
+
 fn parse<'a, T: Deserialize<'a>>(data: &'a [u8]) -> Result<(&'a str, T), String> {
     let json = str::from_utf8(data).map_err(|_| "it is not UTF-8")?;
     // Serde would take a list for a struct, and quote what it does not expect.
@@ -217,7 +225,7 @@ impl Peer for BunSane {
         let own_id = own_id.map(|id| MessageId::from(&*id));
         let has_own_id = own_id.is_some();
         let mut message = Envelope::received(
-            own_id.unwrap_or_else(|| entry.id.into()),
+            own_id.unwrap_or_else(|| first_id(entry).into()),
             Subject::new(&subject).map_err(|error| error.message().to_owned())?,
             object.source_app.text().map(SmolStr::new).unwrap_or_default(),
             object.emitted_at.millis().unwrap_or(entry.id.millis),

@@ -5,7 +5,7 @@ use postroad_core::{Envelope, Error, ErrorKind, Result, SmolStr, transport::Dead
 
 use super::{Fields, Message, Peer, System};
 use crate::{
-    connection::command,
+    connection::{Purpose, command},
     hub::Hub,
     wire::{self, Entry, EntryId},
 };
@@ -55,7 +55,9 @@ pub(crate) async fn write(
     let mut stored = None;
     if origin.is_foreign {
         let read = command!("XRANGE", origin.stream, origin.id, origin.id);
-        stored = wire::entries(hub.servers.query(origin.stream, read).await?).pop();
+        stored =
+            wire::entries(hub.servers.query_for(Purpose::Transfers, origin.stream, read).await?)
+                .pop();
     }
     let mut original = match stored.filter(|entry| entry.fields.len() <= MOST_FIELDS) {
         Some(entry) => entry.fields,

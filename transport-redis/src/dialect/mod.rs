@@ -19,7 +19,7 @@ use postroad_core::{
 use redis::Cmd;
 
 use crate::{History, wire::Entry};
-pub(crate) use bunsane::no_handler;
+pub(crate) use bunsane::{REPLY_PREFIX as BUNSANE_REPLIES, no_handler};
 
 /// The format of a BunSane or an Asena fleet, for a service that joins it.
 ///

@@ -1,5 +1,6 @@
 //! The operations for people.
 
+mod backlog;
 mod peers;
 mod status;
 mod tail;
@@ -18,14 +19,15 @@ use postroad_core::{
 
 use crate::{
     RedisTransport,
-    connection::{Slot, command},
+    connection::{Purpose, Slot, command},
     dialect::letters,
     hub::Hub,
     names::Family,
-    registry::{self, Records, Registry, subscription_field},
+    registry::{self, Records, Registry, Routes, subscription_field},
     script,
     wire::{self, EntryId},
 };
+pub(crate) use backlog::Counted;
 use peers::Replay;
 
 /// Entries read at a time. One may hold a megabyte.
@@ -35,6 +37,22 @@ const PAGE: usize = 16;
 impl Operations for RedisTransport {
     async fn status(&self, service: Option<&str>) -> Result<Vec<ServiceStatus>> {
         status::of_services(self.hub()?, service).await
+    }
+
+    async fn is_unknown_target(&self, service: &str) -> Result<bool> {
+        let hub = self.hub()?;
+        // A TypeScript service records nothing.
+        if hub.peer().is_some() {
+            return Ok(false);
+        }
+        let [subscriptions, families] =
+            ["subscriptions", "families"].map(|part| hub.names.registry(part));
+        let inbox = Family::Inbox(service.into()).to_string();
+        let questions =
+            [command!("HEXISTS", &subscriptions, service), command!("HEXISTS", families, inbox)];
+        let (has_listened, has_inbox): (bool, bool) =
+            hub.servers.query_all(hub.servers.slot(&subscriptions), questions).await?;
+        Ok(has_inbox && !has_listened)
     }
 
     async fn tail(&self, pattern: &Pattern) -> Result<BoxStream<'static, Result<Envelope>>> {
@@ -52,7 +70,8 @@ impl Operations for RedisTransport {
             let (hub, key, service) = (Arc::clone(&hub), key.clone(), service.clone());
             async move {
                 let page = command!("XRANGE", &key, first, last, "COUNT", PAGE);
-                let entries = wire::entries(hub.servers.query(&key, page).await?);
+                let entries =
+                    wire::entries(hub.servers.query_for(Purpose::Transfers, &key, page).await?);
                 let Some(next) = entries.last().map(|entry| entry.id.next()) else {
                     return Result::<_>::Ok(None);
                 };
@@ -94,6 +113,9 @@ impl Operations for RedisTransport {
         let patterns = records.services.get(service).cloned().unwrap_or_default();
         let (removed, kept): (Vec<_>, Vec<_>) =
             patterns.into_iter().partition(|own| pattern.is_none_or(|pattern| pattern == own));
+        if pattern.is_none() {
+            peers::check_none_may_run(hub, service).await?;
+        }
         let mut released = Vec::new();
         for family in records.families.keys() {
             let stays = pattern.is_some() && family.is_read_by(service, &kept);
@@ -112,7 +134,10 @@ impl Operations for RedisTransport {
         let fields =
             removed.iter().map(Some).chain(whole).map(|own| subscription_field(service, own));
         let key = hub.names.registry("subscriptions");
-        let removals: Vec<_> = fields.map(|field| command!("HDEL", &key, field)).collect();
+        let mut removals: Vec<_> = fields.map(|field| command!("HDEL", &key, field)).collect();
+        if pattern.is_none() {
+            removals.push(command!("DEL", &Routes::keys(hub, service)));
+        }
         hub.servers.query_all::<()>(hub.servers.slot(&key), removals).await?;
         registry::ring(hub, Registry::BELL).await?;
 
@@ -125,6 +150,7 @@ impl Operations for RedisTransport {
     async fn remove_namespace(&self) -> Result<()> {
         let hub = self.hub()?;
         hub.trimmer.forget_all();
+        hub.expiries.forget_all();
         for slot in hub.servers.one_slot_each().await? {
             let mut cursor = Some(0);
             while let Some(at) = cursor {
@@ -154,9 +180,9 @@ async fn scan(
 /// Returns whether the family is still there.
 async fn forget(hub: &Hub, family: &Family, service: &str) -> Result<bool> {
     let keys = hub.names.family(family);
-    let streams = keys.all_streams(registry::shard_count(hub, family, 0).await?);
+    let streams = keys.all_streams(registry::shard_count(hub, family).await?);
     // With a TypeScript replica in it, the group is not ours to remove.
-    if keys.is_foreign() && !peers::replicas(hub, service, family).await?.is_empty() {
+    if keys.is_foreign() && peers::may_run(hub, service, family).await? {
         return Ok(true);
     }
     let records = (keys.replicas(service), keys.owners(service), keys.progress(service));
@@ -176,6 +202,7 @@ async fn forget(hub: &Hub, family: &Family, service: &str) -> Result<bool> {
 
 /// The id of the stream's newest entry, or the lowest id if it has none.
 async fn last_id(hub: &Hub, key: &str) -> Result<EntryId> {
-    let newest = hub.servers.query(key, command!("XREVRANGE", key, "+", "-", "COUNT", 1)).await?;
+    let read = command!("XREVRANGE", key, "+", "-", "COUNT", 1);
+    let newest = hub.servers.query_for(Purpose::Transfers, key, read).await?;
     Ok(wire::entries(newest).first().map(|entry| entry.id).unwrap_or_default())
 }

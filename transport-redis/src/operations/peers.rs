@@ -11,7 +11,7 @@ use crate::{
     hub::Hub,
     names::Family,
     registry::{Records, Routes},
-    script, wire,
+    script, server_check, wire,
 };
 
 /// The services that the peers' streams show, each with the family that it reads.
@@ -43,6 +43,41 @@ pub(super) async fn replicas(hub: &Hub, service: &str, family: &Family) -> Resul
     let keys = hub.names.family(family);
     let call = script::call("peers", keys.stream(), (service, hub.claim_idle_millis(&keys)));
     Ok(hub.servers.query(keys.stream(), call).await?)
+}
+
+/// Whether the service's group in `family` is one that an idle TypeScript replica could read unseen.
+/// Before 7.2, Redis notes a consumer only when it gets entries.
+async fn is_unsure(hub: &Hub, service: &str, family: &Family) -> Result<bool> {
+    let stream = hub.names.family(family).stream().to_owned();
+    let groups: Vec<String> =
+        hub.servers.query(&stream, script::call("groups", &stream, None::<u8>)).await?;
+    let info = hub.servers.query(&stream, command!("INFO", "server")).await;
+    let hides_idle_readers = info.map_or(true, |info| server_check::is_older_than(&info, 7, 2));
+    Ok(hides_idle_readers && groups.iter().any(|group| group == service))
+}
+
+/// Whether a TypeScript replica of `service` reads `family`, or may do so.
+pub(super) async fn may_run(hub: &Hub, service: &str, family: &Family) -> Result<bool> {
+    Ok(!replicas(hub, service, family).await?.is_empty() || is_unsure(hub, service, family).await?)
+}
+
+/// Refuses the removal of a service where its TypeScript replicas cannot be seen.
+pub(super) async fn check_none_may_run(hub: &Hub, service: &str) -> Result<()> {
+    let family = match hub.system() {
+        Some(System::BunSane) => Family::Inbox(service.into()),
+        Some(System::Asena) => Family::Fleet,
+        None => return Ok(()),
+    };
+    if !is_unsure(hub, service, &family).await? {
+        return Ok(());
+    }
+    let keys = hub.names.family(&family);
+    let why = format_args!(
+        "a TypeScript replica of {service} may be running, since Redis before 7.2 does not show an \
+         idle one: if you are sure that none is, run XGROUP DESTROY {} {service} first",
+        keys.stream()
+    );
+    Err(Error::new(ErrorKind::Unsupported, why))
 }
 
 /// How many letters each service has, where all share one stream.

@@ -1,6 +1,6 @@
 //! What the broker knows of each service.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use postroad_core::{
@@ -8,13 +8,12 @@ use postroad_core::{
     transport::{Backlog, ServiceStatus},
 };
 
-use super::peers;
+use super::{backlog, peers};
 use crate::{
     connection::command,
     hub::Hub,
     names::Family,
-    registry::{self, Records, Routes},
-    script,
+    registry::{Records, Routes},
 };
 
 pub(super) async fn of_services(hub: &Hub, only: Option<&str>) -> Result<Vec<ServiceStatus>> {
@@ -53,9 +52,11 @@ async fn of_service(
 ) -> Result<ServiceStatus> {
     let running = Routes::read(hub, service, &[]).await?;
     let (mut live_patterns, mut requests) = (BTreeSet::new(), BTreeSet::new());
-    for routes in running.values().map(|json| Routes::from_json(json)) {
+    let mut status = ServiceStatus::default();
+    for (routes, stalls) in running.values().map(|json| Routes::from_json(json)) {
         live_patterns.extend(routes.events);
         requests.extend(routes.requests);
+        status.stalls.extend(stalls);
     }
     let live_patterns = Vec::from_iter(live_patterns);
     let mut backlogs = Vec::new();
@@ -67,10 +68,9 @@ async fn of_service(
     for family in BTreeSet::from_iter(own.chain(foreign)) {
         let is_read = !running.is_empty() && family.is_read_by(service, &live_patterns)
             || !peers.is_empty() && Some(family) == foreign;
-        backlogs.push(backlog(hub, family, service, is_read));
+        backlogs.push(backlog_of(hub, family, service, is_read));
     }
     let dead_letters = hub.names.dead_letters(service);
-    let mut status = ServiceStatus::default();
     status.service = service.into();
     status.replicas = running.into_keys().chain(peers).collect();
     status.patterns = patterns.to_vec();
@@ -81,21 +81,8 @@ async fn of_service(
     Ok(status)
 }
 
-async fn backlog(hub: &Hub, family: &Family, service: &str, is_read: bool) -> Result<Backlog> {
-    let keys = hub.names.family(family);
-    let streams = keys.all_streams(registry::shard_count(hub, family, 0).await?);
-    let (unread, in_hand, age): (u64, u64, Option<u64>) =
-        hub.servers.query(keys.stream(), script::call("backlog", streams, service)).await?;
-    let mut backlog = Backlog::default();
-    backlog.source = match family {
-        Family::Segment(segment) => segment.to_string(),
-        Family::Inbox(_) => "(inbox)".into(),
-        Family::Fleet => "(fleet)".into(),
-        Family::HandOver(_, pattern) => format!("(hand-over {pattern})"),
-    };
-    backlog.unread = unread;
-    backlog.in_hand = in_hand;
-    backlog.age = age.map(Duration::from_millis);
-    backlog.is_read = is_read;
+async fn backlog_of(hub: &Hub, family: &Family, service: &str, is_read: bool) -> Result<Backlog> {
+    let mut backlog = backlog::count(hub, family, service).await?;
+    (backlog.source, backlog.is_read) = (family.label(), is_read);
     Ok(backlog)
 }

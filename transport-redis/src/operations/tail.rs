@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use super::{PAGE, last_id, peers};
 use crate::{
-    connection::command,
+    connection::{Purpose, command},
     dialect::{Message, System},
     hub::Hub,
     names::Family,
@@ -110,7 +110,7 @@ impl Tail {
             let read = command!("XREAD", "COUNT", PAGE, "STREAMS", &streams, cursors);
             let servers = &self.hub.servers;
             let reply = persist("read from Redis", || async {
-                Ok(servers.query(&streams[0], read.clone()).await?)
+                Ok(servers.query_for(Purpose::Transfers, &streams[0], read.clone()).await?)
             })
             .await;
             for (key, entries) in wire::streams(reply) {

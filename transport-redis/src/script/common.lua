@@ -4,6 +4,12 @@ local call, pcall_redis = redis.call, redis.pcall
 -- The consumer that holds entries which no replica works on.
 local RELEASED = 'released'
 
+-- A script blocks Redis, so each call does at most this much, and says if there is more.
+local STEP_ENTRIES, STEP_BYTES = 500, 4 * 1024 * 1024
+
+-- An id above that of any entry.
+local END = '9007199254740991-0'
+
 local function now_millis()
   local time = call('TIME')
   return time[1] * 1000 + math.floor(time[2] / 1000)
@@ -19,10 +25,58 @@ local function record_of(list)
   return record
 end
 
+local function split_id(id)
+  local millis, sequence = string.match(id, '(%d+)-(%d+)')
+  return tonumber(millis), tonumber(sequence)
+end
+
+local function is_before(a, b)
+  local a_millis, a_sequence = split_id(a)
+  local b_millis, b_sequence = split_id(b)
+  return a_millis < b_millis or (a_millis == b_millis and a_sequence < b_sequence)
+end
+
+local function earlier_id(a, b)
+  return is_before(a, b) and a or b
+end
+
+local function later_id(a, b)
+  return is_before(a, b) and b or a
+end
+
+local function bytes_in(entry)
+  local bytes = 0
+  for _, field in ipairs(entry[2]) do bytes = bytes + #field end
+  return bytes
+end
+
+-- Gives `visit` one step's entries, a page at a time, from after the id `after` up to `last`.
+-- Returns the last id that it saw, or false if there was no entry.
+local function walk(stream, after, last, visit)
+  local entries, bytes, seen = 0, 0, false
+  while entries < STEP_ENTRIES and bytes < STEP_BYTES do
+    -- Pages start small, since one entry may hold megabytes.
+    local page = call('XRANGE', stream, '(' .. (seen or after), last, 'COUNT', math.min(entries + 1, 32))
+    if #page == 0 then break end
+    visit(page)
+    for _, entry in ipairs(page) do bytes = bytes + bytes_in(entry) end
+    entries, seen = entries + #page, page[#page][1]
+  end
+  return seen
+end
+
 -- At maxmemory a script may go on writing once it has written. Settling and leasing are what
 -- frees memory, so they begin with a write that changes nothing and is never refused.
 local function write_despite_maxmemory(hash)
   call('HDEL', hash, '')
+end
+
+-- A volatile-* policy evicts keys that have a TTL, and release 0.1.0 set some.
+local function remove_ttl(key)
+  local year, ttl = 365 * 24 * 3600 * 1000, call('PTTL', key)
+  if ttl < 0 or ttl > year then return end
+  -- For a user that may not run PERSIST, the key must at least not expire.
+  if type(pcall_redis('PERSIST', key)) == 'table' then call('PEXPIRE', key, whole(100 * year)) end
 end
 
 local function groups_of(stream)
@@ -38,10 +92,20 @@ local function service_of(group)
   return string.match(group.name, '^[^@]*')
 end
 
-local function group_of(stream, service)
+-- A service has one group on a stream, or more while a shard changes hands.
+local function groups_of_service(stream, service)
+  local groups = {}
   for _, group in ipairs(groups_of(stream)) do
-    if service_of(group) == service then return group end
+    if service_of(group) == service then groups[#groups + 1] = group end
   end
+  return groups
+end
+
+-- The last id that any of the groups has read.
+local function position_of(groups)
+  local position = '0-0'
+  for _, group in ipairs(groups) do position = later_id(position, group['last-delivered-id']) end
+  return position
 end
 
 -- Reads a hash from replica to the end of its lease, which is negative while it stops.
@@ -54,16 +118,18 @@ local function live_replicas(hash, now)
   return live, expired
 end
 
--- Renews one replica and forgets the dead. Returns the live, the dead, and whether it was live.
+local function has_live_replica(hash)
+  return next((live_replicas(hash, now_millis()))) ~= nil
+end
+
+-- Renews one replica and forgets the dead. Returns the live, and whether it was one of them.
 local function renew(hash, replica, ends, now)
   local live, expired = live_replicas(hash, now)
   local was_live = live[replica] and 1 or 0
   for _, dead in ipairs(expired) do call('HDEL', hash, dead) end
   live[replica] = ends
   call('HSET', hash, replica, whole(ends))
-  local latest = 0
-  for _, other in pairs(live) do latest = math.max(latest, math.abs(other)) end
-  call('PEXPIREAT', hash, whole(latest))
-  return live, expired, was_live
+  remove_ttl(hash)
+  return live, was_live
 end
 

@@ -1,104 +1,202 @@
--- Trimming. Nothing that a group has yet to read or to acknowledge is ever removed.
+-- Trimming. Nothing that a group has yet to read or to acknowledge is removed, except from a
+-- hand-over that no replica reads.
 
-local function split_id(id)
-  local millis, sequence = string.match(id, '(%d+)-(%d+)')
-  return tonumber(millis), tonumber(sequence)
-end
-
-local function earlier_id(a, b)
-  local a_millis, a_sequence = split_id(a)
-  local b_millis, b_sequence = split_id(b)
-  if a_millis < b_millis or (a_millis == b_millis and a_sequence < b_sequence) then return a end
-  return b
-end
-
-local END = '9007199254740991-0'
-
--- The oldest id that anyone needs. A subscriber with no group here has read nothing.
+-- The oldest id that anyone needs, and the oldest that anyone has yet to read.
+-- A subscriber with no group here has read nothing.
 local function oldest_needed(stream, subscribers)
-  local oldest, has_group = END, {}
+  local pending, unread, has_group = END, END, {}
   for _, group in ipairs(groups_of(stream)) do
     has_group[service_of(group)] = true
     local millis, sequence = split_id(group['last-delivered-id'])
-    local needed = whole(millis) .. '-' .. whole(sequence + 1)
-    if group.pending > 0 then needed = earlier_id(needed, call('XPENDING', stream, group.name)[2]) end
-    oldest = earlier_id(oldest, needed)
+    unread = earlier_id(unread, whole(millis) .. '-' .. whole(sequence + 1))
+    if group.pending > 0 then pending = earlier_id(pending, call('XPENDING', stream, group.name)[2]) end
   end
   for _, service in ipairs(subscribers) do
-    if not has_group[service] then return '0-0' end
+    if not has_group[service] then return '0-0', '0-0' end
   end
-  return oldest
+  return earlier_id(pending, unread), unread
 end
 
--- KEYS: a request stream. ARGV: its group, if it has only one.
-function ops.trim_settled()
-  return call('XTRIM', KEYS[1], 'MINID', oldest_needed(KEYS[1], { ARGV[2] }))
+-- An id above that of every entry so far.
+local function present_id()
+  return whole(now_millis() + 1) .. '-0'
 end
 
--- Senders report marks: so many events and bytes, up to this id. The marks that the limits leave
--- room for are kept, and `cut` is the id up to which history is over the limits.
-local function move_cut(meta, marks, new_marks, most_events, most_bytes)
-  local state = record_of(call('HGETALL', meta))
-  local events, bytes = tonumber(state.events or 0), tonumber(state.bytes or 0)
-  local cut, events_cut = state.cut or '0-0', 0
-  local function read(mark)
-    local id, its_events, its_bytes = string.match(mark, '(%S+) (%d+) (%d+)')
-    return id, tonumber(its_events), tonumber(its_bytes)
-  end
-  for mark in string.gmatch(new_marks, '[^,]+') do
-    local id, its_events, its_bytes = read(mark)
-    events, bytes = events + its_events, bytes + its_bytes
-    local _, last_events, last_bytes = read(call('LINDEX', marks, -1) or '- 0 0')
-    if last_events > 0 and last_events * 16 < most_events and last_bytes * 16 < most_bytes then
-      call('LSET', marks, -1, id .. ' ' .. whole(its_events + last_events) .. ' ' .. whole(its_bytes + last_bytes))
-    else
-      call('RPUSH', marks, mark)
+-- Entries before the horizon may have been trimmed. One after it that is missing was lost.
+local function raise_horizon(meta, id)
+  if is_before(call('HGET', meta, 'horizon') or '0-0', id) then call('HSET', meta, 'horizon', id) end
+end
+
+-- Trims each stream up to `cut`, or as far as its groups allow. Returns the streams that a pending
+-- entry holds up, whether anything went or is due to go, and whether nothing is left before `cut`.
+local function trim_streams(streams, cut, subscribers)
+  local held_up, has_trimmed, is_complete = {}, false, true
+  for _, stream in ipairs(streams) do
+    if call('XLEN', stream) > 0 then
+      local needed, unread = oldest_needed(stream, subscribers)
+      if call('XTRIM', stream, 'MINID', earlier_id(cut, needed)) > 0 then has_trimmed = true end
+      if is_before(needed, cut) and call('XLEN', stream) > 0 then is_complete = false end
+      if is_before(needed, earlier_id(cut, unread)) then held_up[#held_up + 1] = stream end
     end
   end
-  while true do
-    local id, its_events, its_bytes = read(call('LINDEX', marks, 0) or '- 0 0')
-    if its_events == 0 or (events - its_events < most_events and bytes - its_bytes < most_bytes) then break end
-    call('LPOP', marks)
-    events, bytes, events_cut = events - its_events, bytes - its_bytes, events_cut + its_events
-    if earlier_id(cut, id) == cut then cut = id end
-  end
-  if new_marks ~= '' or events_cut > 0 then
-    call('HSET', meta, 'events', whole(events), 'bytes', whole(bytes), 'cut', cut)
-  end
-  return cut, events_cut, state.trimmed
+  return held_up, has_trimmed or #held_up > 0, is_complete
 end
 
+-- Senders report marks: so many events and bytes, up to this id.
+local function read_mark(mark)
+  local id, events, bytes = string.match(mark, '(%S+) (%d+) (%d+)')
+  return { id = id, events = tonumber(events), bytes = tonumber(bytes) }
+end
+
+local function mark_at(marks, index)
+  local mark = call('LINDEX', marks, index)
+  return mark and read_mark(mark)
+end
+
+-- Small marks are merged, up to a sixteenth of the limits.
+local function add_marks(meta, marks, new_marks, most_events, most_bytes)
+  for text in string.gmatch(new_marks, '[^,]+') do
+    local mark, last = read_mark(text), mark_at(marks, -1)
+    call('HINCRBY', meta, 'written', whole(mark.events))
+    call('HINCRBY', meta, 'events', whole(mark.events))
+    call('HINCRBY', meta, 'bytes', whole(mark.bytes))
+    if last and last.events * 16 < most_events and last.bytes * 16 < most_bytes then
+      call('LSET', marks, -1, mark.id .. ' ' .. whole(mark.events + last.events) .. ' ' .. whole(mark.bytes + last.bytes))
+    else
+      call('RPUSH', marks, text)
+    end
+  end
+end
+
+-- Drops the oldest marks for as long as `is_over` says so, given one and the events and bytes after
+-- it. Returns the id up to which marks have been dropped, and how many events these had.
+local function drop_marks(meta, marks, is_over)
+  local events, bytes, cut = unpack(call('HMGET', meta, 'events', 'bytes', 'cut'))
+  events, bytes, cut = tonumber(events or 0), tonumber(bytes or 0), cut or '0-0'
+  local dropped, mark = 0, mark_at(marks, 0)
+  while mark and is_over(mark, events - mark.events, bytes - mark.bytes) do
+    call('LPOP', marks)
+    events, bytes, dropped = events - mark.events, bytes - mark.bytes, dropped + mark.events
+    cut, mark = later_id(cut, mark.id), mark_at(marks, 0)
+  end
+  if dropped > 0 then call('HSET', meta, 'events', whole(events), 'bytes', whole(bytes), 'cut', cut) end
+  return cut, dropped
+end
+
+local function drop_marks_over(meta, marks, most_events, most_bytes)
+  return drop_marks(meta, marks, function(_, events, bytes) return events >= most_events or bytes >= most_bytes end)
+end
+
+-- The three kinds of trimming return how many events went over the limits, the id that they
+-- trimmed towards, and the streams that a pending entry holds up.
+
 -- KEYS: meta, marks, streams... ARGV: marks, most events, most bytes, longest age, subscribers...
--- Returns how many events went over the limits.
 function ops.trim()
-  local meta, most_events, age = KEYS[1], tonumber(ARGV[3]), tonumber(ARGV[5])
+  local meta, marks, streams = KEYS[1], KEYS[2], { unpack(KEYS, 3) }
+  local most_events, most_bytes, age = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
   local subscribers = { unpack(ARGV, 6) }
+  if call('EXISTS', streams[1]) == 0 then return { 0, '0-0', {} } end
   local is_memory_full = type(pcall_redis('HSETNX', meta, 'version', 1)) == 'table'
   write_despite_maxmemory(meta)
-  local cut, events_cut, trimmed = move_cut(meta, KEYS[2], ARGV[2], most_events, tonumber(ARGV[4]))
+  add_marks(meta, marks, ARGV[2], most_events, most_bytes)
+  local cut, events_cut = drop_marks_over(meta, marks, most_events, most_bytes)
   if #subscribers > 0 then
     -- In whole steps, so that an idle family is looked at only now and then.
     local step = math.max(math.floor(age / 1440), 1)
-    local too_old = whole(math.max(math.floor((now_millis() - age) / step) * step, 0)) .. '-0'
-    if earlier_id(cut, too_old) == cut then cut = too_old end
-    if is_memory_full or most_events == 0 then cut = END end
+    cut = later_id(cut, whole(math.max(math.floor((now_millis() - age) / step) * step, 0)) .. '-0')
+    if is_memory_full or most_events == 0 then cut = later_id(cut, present_id()) end
   end
 
-  if cut ~= trimmed then
-    local is_complete = cut ~= END
-    for i = 3, #KEYS do
-      local limit = earlier_id(cut, oldest_needed(KEYS[i], subscribers))
-      call('XTRIM', KEYS[i], 'MINID', limit)
-      is_complete = is_complete and (limit == cut or call('XLEN', KEYS[i]) == 0)
-    end
+  local held_up = {}
+  if cut ~= call('HGET', meta, 'trimmed') then
+    local has_trimmed, is_complete
+    held_up, has_trimmed, is_complete = trim_streams(streams, cut, subscribers)
+    if has_trimmed then raise_horizon(meta, cut) end
     if is_complete then call('HSET', meta, 'trimmed', cut) end
   end
   -- Foreign senders report no marks, but each of their entries is an event.
-  local excess = call('XLEN', KEYS[3]) - math.floor(most_events * 1.25)
+  local excess = call('XLEN', streams[1]) - math.floor(most_events * 1.25)
   if excess > 0 then
-    local limit = oldest_needed(KEYS[3], subscribers)
-    events_cut = events_cut + call('XTRIM', KEYS[3], 'MINID', '~', limit, 'LIMIT', excess)
+    local trimmed = call('XTRIM', streams[1], 'MINID', '~', (oldest_needed(streams[1], subscribers)), 'LIMIT', excess)
+    local first = call('XRANGE', streams[1], '-', '+', 'COUNT', 1)[1]
+    if trimmed > 0 then raise_horizon(meta, first and first[1] or present_id()) end
+    events_cut = events_cut + trimmed
   end
-  return events_cut
+  return { events_cut, cut, held_up }
+end
+
+-- A hand-over keeps nothing that is settled. The limits apply to the rest while no replica reads it.
+-- KEYS: meta, marks, replicas, streams... ARGV: marks, most events, most bytes, service.
+function ops.trim_hand_over()
+  local meta, marks, streams = KEYS[1], KEYS[2], { unpack(KEYS, 4) }
+  local most_events, most_bytes = tonumber(ARGV[3]), tonumber(ARGV[4])
+  if call('EXISTS', streams[1]) == 0 then return { 0, '0-0', {} } end
+  write_despite_maxmemory(meta)
+  local present = present_id()
+  local held_up, has_trimmed = trim_streams(streams, present, { ARGV[5] })
+  if has_trimmed then raise_horizon(meta, present) end
+
+  local oldest = END
+  for _, stream in ipairs(streams) do
+    local first = call('XRANGE', stream, '-', '+', 'COUNT', 1)[1]
+    if first then oldest = earlier_id(oldest, first[1]) end
+  end
+  local function is_settled(mark) return not is_before(oldest, mark.id) end
+  drop_marks(meta, marks, is_settled)
+  for text in string.gmatch(ARGV[2], '[^,]+') do
+    if not is_settled(read_mark(text)) then add_marks(meta, marks, text, most_events, most_bytes) end
+  end
+  if has_live_replica(KEYS[3]) then return { 0, present, held_up } end
+
+  local cut, events_cut = drop_marks_over(meta, marks, most_events, most_bytes)
+  if events_cut > 0 then
+    for _, stream in ipairs(streams) do call('XTRIM', stream, 'MINID', cut) end
+    raise_horizon(meta, cut)
+  end
+  return { events_cut, present, held_up }
+end
+
+-- KEYS: a request stream. ARGV: its group, if it has only one.
+function ops.trim_requests()
+  local present = present_id()
+  return { 0, present, (trim_streams(KEYS, present, { ARGV[2] })) }
+end
+
+-- XTRIM stops at the oldest pending entry. This deletes one step of the settled entries behind it.
+-- KEYS: stream. ARGV: the id to go on after, the id to stop before, subscribers...
+-- Returns the id to go on after, or false at the end, and how many entries it had to keep.
+function ops.delete_settled()
+  local stream, busy_groups, longest_idle = KEYS[1], {}, 0
+  for _, group in ipairs(groups_of(stream)) do
+    if group.pending > 0 then
+      busy_groups[#busy_groups + 1] = group
+      longest_idle = math.max(longest_idle, call('XPENDING', stream, group.name, '-', '+', 1)[1][3])
+    end
+  end
+  local _, unread = oldest_needed(stream, { unpack(ARGV, 4) })
+  -- While entries are settled promptly, XTRIM gets there soon and at less cost.
+  if longest_idle < 1000 or unread == '0-0' then return { false, 0 } end
+  local kept = 0
+  local last = walk(stream, ARGV[2], '(' .. earlier_id(ARGV[3], unread), function(page)
+    local is_pending, settled = {}, {}
+    for _, group in ipairs(busy_groups) do
+      for _, pending in ipairs(call('XPENDING', stream, group.name, page[1][1], page[#page][1], group.pending)) do
+        is_pending[pending[1]] = true
+      end
+    end
+    for _, entry in ipairs(page) do
+      if is_pending[entry[1]] then kept = kept + 1 else settled[#settled + 1] = entry[1] end
+    end
+    if #settled > 0 then call('XDEL', stream, unpack(settled)) end
+  end)
+  return { last, kept }
+end
+
+-- The time from which the family's history is whole, or false if nothing was ever trimmed.
+-- KEYS: meta.
+function ops.history_start()
+  local horizon, cut = unpack(call('HMGET', KEYS[1], 'horizon', 'cut'))
+  local start = horizon or cut or '0-0'
+  return start ~= '0-0' and (split_id(start))
 end
 

@@ -5,6 +5,16 @@ local function replica_of(consumer)
   return string.match(consumer, '^pr%-(%x+)%-%d+$')
 end
 
+-- An entry's delivery count is one more than its holders that died. `me` moves the pending entry.
+-- If its own replica had it under a lease that was lost, it may have run, though nobody died.
+local function deliveries_after_move(pending, me, lost_before)
+  local holder, count = pending[2], math.max(pending[4], 1)
+  if holder == RELEASED then return count end
+  if replica_of(holder) ~= replica_of(me) then return count + 1 end
+  local was_lost = tonumber(string.match(holder, '%d+$')) < tonumber(lost_before)
+  return was_lost and math.max(count, 2) or count
+end
+
 local function consumers_of(stream, group)
   local consumers = pcall_redis('XINFO', 'CONSUMERS', stream, group)
   if consumers.err then return nil end
@@ -12,12 +22,11 @@ local function consumers_of(stream, group)
   return consumers
 end
 
--- Whether `me` may take the consumer's entries, and whether that is because its replica died.
+-- Whether `me` may take the consumer's entries.
 local function is_abandoned(consumer, me, live)
   if consumer.name == me then return false end
   local replica = replica_of(consumer.name)
-  if consumer.name == RELEASED or replica == replica_of(me) then return true, false end
-  return not live[replica or ''], true
+  return replica == replica_of(me) or not live[replica or '']
 end
 
 -- In a dialect's stream, a TypeScript replica. It has no lease: its entries move one by one, when idle.
@@ -26,43 +35,49 @@ local function is_peer(consumer)
 end
 
 -- Peers take what has been idle for long, so a live replica's entries must never seem so.
+-- Returns whether there may be more to refresh.
 local function refresh(stream, group, me, idle)
-  local after = '-'
-  repeat
-    local ids = {}
-    for i, pending in ipairs(call('XPENDING', stream, group, 'IDLE', idle, after, '+', 1000, me)) do
-      ids[i], after = pending[1], '(' .. pending[1]
-    end
-    local count = #ids
-    ids[count + 1] = 'JUSTID'
-    if count > 0 then call('XCLAIM', stream, group, me, 0, unpack(ids)) end
-  until count < 1000
+  local ids = {}
+  for i, pending in ipairs(call('XPENDING', stream, group, 'IDLE', idle, '-', '+', STEP_ENTRIES, me)) do
+    ids[i] = pending[1]
+  end
+  local count = #ids
+  ids[count + 1] = 'JUSTID'
+  if count > 0 then call('XCLAIM', stream, group, me, 0, unpack(ids)) end
+  return count == STEP_ENTRIES
 end
 
+-- Renews a replica's lease on a family. `Renewal` in keeper.rs names what it returns.
 -- KEYS: replicas, owners, meta, streams...
--- ARGV: consumer, group, lease, is stopping, stream expiry, claim idle (0 where there are no peers).
+-- ARGV: consumer, group, lease, is stopping, the shard count that the replica knows, claim idle (0
+-- where there are no peers).
 function ops.tend()
-  local me, group, lease, expiry = ARGV[2], ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[6])
-  local claim_idle = tonumber(ARGV[7])
+  local me, group, lease, claim_idle = ARGV[2], ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[7])
   write_despite_maxmemory(KEYS[1])
   local now = now_millis()
   local ends = (now + lease) * (ARGV[5] == '1' and -1 or 1)
-  local live, _, was_live = renew(KEYS[1], replica_of(me), ends, now)
+  local live, was_live = renew(KEYS[1], replica_of(me), ends, now)
+  local shards, written = unpack(call('HMGET', KEYS[3], 'shards', 'written'))
+  -- Redis has lost the count, and senders that know it may still be writing to the shards.
+  if not shards and ARGV[6] ~= '0' then
+    shards = ARGV[6]
+    call('HSET', KEYS[3], 'shards', shards)
+  end
 
-  local created, orphaned = {}, {}
+  local has_new_group, has_new_stream, is_unfinished, orphaned = false, false, false, {}
   for i = 4, #KEYS do
     local stream, has_orphans = KEYS[i], false
     local consumers = consumers_of(stream, group)
     if not consumers then
+      has_new_group, has_new_stream = true, has_new_stream or call('EXISTS', stream) == 0
       call('XGROUP', 'CREATE', stream, group, '0', 'MKSTREAM')
-      created[#created + 1] = i - 4
     end
     for _, consumer in ipairs(consumers or {}) do
       if claim_idle > 0 and is_peer(consumer) then
         has_orphans = has_orphans or consumer.pending > 0
           and #call('XPENDING', stream, group, 'IDLE', ARGV[7], '-', '+', 1, consumer.name) > 0
       elseif claim_idle > 0 and consumer.name == me then
-        refresh(stream, group, me, whole(claim_idle / 4))
+        is_unfinished = refresh(stream, group, me, whole(claim_idle / 4)) or is_unfinished
       elseif is_abandoned(consumer, me, live) then
         -- Deleting a consumer discards its pending entries, so only an empty one goes.
         if consumer.pending == 0 then call('XGROUP', 'DELCONSUMER', stream, group, consumer.name) end
@@ -70,7 +85,7 @@ function ops.tend()
       end
     end
     if has_orphans then orphaned[#orphaned + 1] = i - 4 end
-    if expiry > 0 and call('PTTL', stream) < expiry * 0.99 then call('PEXPIRE', stream, expiry) end
+    remove_ttl(stream)
   end
 
   local staying, owners = {}, {}
@@ -83,11 +98,11 @@ function ops.tend()
       owners[#owners + 1] = owner
     end
   end
-  return { now, was_live, created, orphaned, call('HGET', KEYS[3], 'shards') or 0, staying, owners }
+  return { now, was_live, has_new_group, has_new_stream, is_unfinished, written or 0, orphaned, shards or 0, staying, owners }
 end
 
--- Takes abandoned entries. An entry's delivery count is one more than its holders that died.
--- KEYS: replicas, progress, stream. ARGV: consumer, group, most entries, most bytes, claim idle.
+-- Takes abandoned entries. KEYS: replicas, progress, stream.
+-- ARGV: consumer, group, most entries, most bytes, claim idle, the first epoch of the present lease.
 function ops.adopt()
   local stream, me, group = KEYS[3], ARGV[2], ARGV[3]
   local most, bytes_left = tonumber(ARGV[4]), tonumber(ARGV[5])
@@ -98,16 +113,15 @@ function ops.adopt()
 
   local adopted, vanished = {}, 0
   for _, consumer in ipairs(consumers) do
-    local abandoned, died = is_abandoned(consumer, me, live)
-    if abandoned and consumer.pending > 0 then
+    if is_abandoned(consumer, me, live) and consumer.pending > 0 then
       local idle = is_peer(consumer) and ARGV[6] or 0
       for _, pending in ipairs(call('XPENDING', stream, group, 'IDLE', idle, '-', '+', most + 1, consumer.name)) do
         if #adopted + vanished >= most or bytes_left <= 0 then return { 1, vanished, adopted } end
-        local id, count = pending[1], math.max(pending[4], 1) + (died and 1 or 0)
+        local id, count = pending[1], deliveries_after_move(pending, me, ARGV[7])
         local entry = call('XCLAIM', stream, group, me, 0, id, 'RETRYCOUNT', count)[1]
         if entry and entry[2] then
           adopted[#adopted + 1] = { entry, count - 1, call('HGET', KEYS[2], stream .. ' ' .. id) }
-          for _, field in ipairs(entry[2]) do bytes_left = bytes_left - #field end
+          bytes_left = bytes_left - bytes_in(entry)
         else
           call('XACK', stream, group, id)
           call('HDEL', KEYS[2], stream .. ' ' .. id)
@@ -139,27 +153,26 @@ function ops.settle()
   return 1
 end
 
--- Releases all that a replica has, and removes its names.
--- KEYS: replicas, streams... ARGV: replica, group.
+-- Does one step of releasing all that a replica has, and then removes its names.
+-- KEYS: replicas, streams... ARGV: consumer, group, the first epoch of the present lease.
+-- Returns whether there is more to do.
 function ops.leave()
-  local replica, group = ARGV[2], ARGV[3]
-  call('HDEL', KEYS[1], replica)
+  local me, group, room = ARGV[2], ARGV[3], STEP_ENTRIES
+  write_despite_maxmemory(KEYS[1])
   for i = 2, #KEYS do
     for _, consumer in ipairs(consumers_of(KEYS[i], group) or {}) do
-      if replica_of(consumer.name) == replica then
-        for _, pending in ipairs(call('XPENDING', KEYS[i], group, '-', '+', consumer.pending, consumer.name)) do
-          call('XCLAIM', KEYS[i], group, RELEASED, 0, pending[1], 'JUSTID')
+      if replica_of(consumer.name) == replica_of(me) then
+        for _, pending in ipairs(call('XPENDING', KEYS[i], group, '-', '+', room, consumer.name)) do
+          local count = deliveries_after_move(pending, me, ARGV[4])
+          call('XCLAIM', KEYS[i], group, RELEASED, 0, pending[1], 'RETRYCOUNT', count, 'JUSTID')
         end
+        room = room - consumer.pending
+        if room < 0 then return 1 end
         call('XGROUP', 'DELCONSUMER', KEYS[i], group, consumer.name)
       end
     end
   end
-  return 1
-end
-
--- KEYS: dead letters. ARGV: fields and values.
-function ops.bury()
-  call('XDEL', KEYS[1], '0-0') -- As write_despite_maxmemory, for a stream.
-  return call('XADD', KEYS[1], '*', unpack(ARGV, 2))
+  call('HDEL', KEYS[1], replica_of(me))
+  return 0
 end
 

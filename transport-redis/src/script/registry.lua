@@ -13,21 +13,48 @@ function ops.announce()
   return 1
 end
 
+-- Records a new family, unless there are too many of its kind. Returns whether it is recorded.
+-- KEYS: bell, families. ARGV: bell's field, token, family, the most of its kind.
+function ops.admit()
+  local family, most = ARGV[4], tonumber(ARGV[5])
+  if call('HEXISTS', KEYS[2], family) == 1 then return 1 end
+  if call('HLEN', KEYS[2]) >= most then
+    local kind, count = string.match(family, '^%S+'), 0
+    for _, other in ipairs(call('HKEYS', KEYS[2])) do
+      if string.match(other, '^%S+') == kind then count = count + 1 end
+    end
+    if count >= most then return 0 end
+  end
+  write_despite_maxmemory(KEYS[1])
+  call('HSET', KEYS[2], family, 0)
+  call('HSET', KEYS[1], ARGV[2], ARGV[3])
+  return 1
+end
+
+-- KEYS: subscriptions. ARGV: service. Returns the patterns that it has on record.
+function ops.patterns()
+  local patterns = {}
+  for _, field in ipairs(call('HKEYS', KEYS[1])) do
+    local service, pattern = string.match(field, '^(%S+) (.+)$')
+    if service == ARGV[2] then patterns[#patterns + 1] = pattern end
+  end
+  return patterns
+end
+
 -- KEYS: replicas, routes. ARGV: replica, lease, its routes or nothing. Returns whether it was
 -- listed. One that was not must give its routes, or stays unlisted.
 function ops.advertise()
   local replica, now = ARGV[2], now_millis()
   write_despite_maxmemory(KEYS[1])
-  if ARGV[4] == '' and not (live_replicas(KEYS[1], now)[replica] and call('HEXISTS', KEYS[2], replica) == 1) then
-    return 0
-  end
+  local was_listed = live_replicas(KEYS[1], now)[replica] and call('HEXISTS', KEYS[2], replica) or 0
+  if ARGV[4] == '' and was_listed == 0 then return 0 end
   local live = renew(KEYS[1], replica, now + tonumber(ARGV[3]), now)
   if ARGV[4] ~= '' then call('HSET', KEYS[2], replica, ARGV[4]) end
   for _, other in ipairs(call('HKEYS', KEYS[2])) do
     if not live[other] then call('HDEL', KEYS[2], other) end
   end
-  call('PEXPIRE', KEYS[2], call('PTTL', KEYS[1]))
-  return 1
+  remove_ttl(KEYS[2])
+  return was_listed
 end
 
 -- KEYS: replicas, routes. ARGV: replicas whose routes the caller has.

@@ -1,6 +1,6 @@
 //! The messages or replies that share one entry.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use bytes::{BufMut, Bytes};
 use postroad_core::{Envelope, Error, Headers, MessageId, SmolStr, Subject, transport::Reply};
@@ -10,6 +10,8 @@ use tokio::time::Instant;
 pub(crate) const MAX_BATCH: usize = 64;
 
 const VERSION: u8 = 1;
+/// They end below the printable characters, so that stray text is not taken for a newer format.
+const LATER_VERSIONS: Range<u8> = VERSION + 1..32;
 
 const TEXT_ID: u8 = 1;
 const KEY: u8 = 1 << 1;
@@ -132,6 +134,9 @@ pub(crate) fn check_lengths(message: &Envelope) -> Result<(), String> {
 /// Why a batch does not decode.
 type Flaw = &'static str;
 
+/// The flaw of a batch with a version or a flag that only a later release knows.
+pub(crate) const NEWER_FORMAT: Flaw = "its format is newer than this release";
+
 /// Reads a batch. Every length is checked against what is there before anything is allocated.
 struct Reader<'a> {
     whole: &'a Bytes,
@@ -145,8 +150,11 @@ impl<'a> Reader<'a> {
     ) -> Result<Vec<T>, Flaw> {
         let mut reader = Self { whole, rest: whole };
         let [version, count] = reader.array()?;
+        if LATER_VERSIONS.contains(&version) {
+            return Err(NEWER_FORMAT);
+        }
         if version != VERSION {
-            return Err("its format version is unknown");
+            return Err("it does not begin with a format version");
         }
         if !(1..=MAX_BATCH).contains(&count.into()) {
             return Err("it must hold 1 to 64 messages");
@@ -227,7 +235,7 @@ pub(super) fn decode_messages(
         let (flags, id) = reader.flags_and_id()?;
         let has = |flag| flags & flag != 0;
         if has(1 << 7) {
-            return Err("it has an unknown flag");
+            return Err(NEWER_FORMAT);
         }
         let timestamp = u64::from_be_bytes(reader.array()?);
         let names = (reader.short()?, reader.short()?);

@@ -41,6 +41,12 @@ impl redis::ToRedisArgs for EntryId {
     }
 }
 
+impl redis::FromRedisValue for EntryId {
+    fn from_redis_value(value: Value) -> Result<Self, redis::ParsingError> {
+        bytes(value).and_then(|id| Self::parse(&id)).ok_or_else(|| "it is no entry id".into())
+    }
+}
+
 pub(crate) struct Entry {
     pub id: EntryId,
     pub fields: Vec<(Vec<u8>, Bytes)>,

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use postroad_core::{Envelope, MessageId, SmolStr, Subject, transport::DeadLetter};
 use tokio::time::Instant;
 
-pub(crate) use batch::{Batch, MAX_BATCH, check_lengths, decode_replies};
+pub(crate) use batch::{Batch, MAX_BATCH, NEWER_FORMAT, check_lengths, decode_replies};
 pub(crate) use entry::{Entry, EntryId, entries, streams};
 
 /// The field that holds a batch.
@@ -39,13 +39,18 @@ pub(crate) fn decode_requests(
 
     // An id is all that a request may say, so a reply can go to no key outside the namespace.
     let is_replica = |text: &&str| text.len() == 16 && text.bytes().all(|b| b.is_ascii_hexdigit());
-    let reply_to =
-        entry.text(REPLY_TO).filter(is_replica).ok_or("its reply field is no replica id")?;
+    let reply_to = entry.text(REPLY_TO).filter(is_replica);
     let batch = entry.field(BATCH).ok_or("it has no postroad field")?;
     let sent = entry.number::<u64>(SENT_AT).map(|sent| sent.saturating_add(ESTIMATE_ERROR_MILLIS));
     let written = sent.map_or(entry.id.millis, |sent| sent.min(entry.id.millis));
     let age = Duration::from_millis(broker_now.map_or(0, |now| now.saturating_sub(written)));
-    Ok((batch::decode_messages(batch.clone(), Some((Instant::now(), age)))?, reply_to.into()))
+    // The batch comes first, since a newer format may have another kind of reply address.
+    let requests = batch::decode_messages(batch.clone(), Some((Instant::now(), age)));
+    match (requests, reply_to) {
+        (Ok(requests), Some(reply_to)) => Ok((requests, reply_to.into())),
+        (Err(flaw), reply_to) if reply_to.is_some() || flaw == NEWER_FORMAT => Err(flaw),
+        _ => Err("its reply field is no replica id".into()),
+    }
 }
 
 /// An entry as a person or another language writes it: `subject`, `data`, and optional fields.

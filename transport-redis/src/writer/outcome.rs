@@ -9,8 +9,9 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
     Content, Place, Write,
-    pack::{Packed, Parcel},
-    round::{RETRY_PAUSE, Writer, failed},
+    barrier::Reach,
+    parcel::{Packed, Parcel},
+    round::{RETRY_PAUSE, Writer},
 };
 use crate::{
     connection::{Fault, parse},
@@ -31,12 +32,14 @@ impl Writer {
         let mut replies = match outcome {
             Ok(replies) => replies,
             Err(error) => {
-                parcel.entries.iter().for_each(|entry| self.end(entry, &Err(error.clone())));
+                let all = parcel.entries.iter().flat_map(|entry| &entry.writes);
+                all.for_each(|&at| self.round[at].end(&self.hub, Err(error.clone().into())));
                 return false;
             }
         };
         // One error for all, so that the breaker counts one failed write.
         let mut shared_error = None;
+        let (mut confirmed, mut refused) = (Vec::new(), Vec::new());
         let mut is_memory_full = false;
         let mut overtaking = HashSet::default();
         for entry in parcel.entries.iter().rev() {
@@ -51,12 +54,12 @@ impl Writer {
             let fault = match reply {
                 Ok(Value::BulkString(id)) => {
                     overtaking.insert(entry.stream);
-                    self.confirm(entry, place, EntryId::parse(&id).unwrap_or_default());
+                    confirmed.push((entry, place, EntryId::parse(&id).unwrap_or_default()));
                     continue;
                 }
                 // A reply that was published.
                 Ok(Value::Int(_)) => {
-                    self.confirm(entry, place, EntryId::default());
+                    confirmed.push((entry, place, EntryId::default()));
                     continue;
                 }
                 Ok(_) if is_request => {
@@ -64,8 +67,13 @@ impl Writer {
                     continue;
                 }
                 Ok(_) => {
-                    if let Place::Events(family) = &place {
-                        self.families.remove(family);
+                    // `service remove` deletes a service's own families on purpose.
+                    if let Place::Events(family) = &place
+                        && self.families.remove(family).is_some()
+                        && family.owner().is_none()
+                    {
+                        self.hub
+                            .report_loss(format_args!("{} is gone", parcel.streams[entry.stream]));
                     }
                     Fault::NotSent("its stream was deleted".into())
                 }
@@ -75,42 +83,49 @@ impl Writer {
                     );
                     self.await_replies(
                         entry,
-                        shared_error.get_or_insert_with(|| failed(why)).clone(),
+                        shared_error.get_or_insert_with(|| self.failed(&fault, why)).clone(),
                     );
                     continue;
                 }
                 Err(fault) => fault,
             };
-            let may_find_room = fault.code() == Some("OOM") && !self.has_made_room;
+            let may_find_room = fault.is_out_of_memory() && !self.has_made_room;
             is_memory_full |= may_find_room;
             // An event that was sent again behind a later one would be confirmed out of order.
             let is_overtaken =
                 matches!(place, Place::Events(_)) && overtaking.contains(&entry.stream);
             if is_overtaken || !(fault.is_passing() || may_find_room) {
-                self.end(entry, &Err(shared_error.get_or_insert_with(|| failed(&fault)).clone()));
+                shared_error.get_or_insert_with(|| self.failed(&fault, &fault));
+                refused.extend(&entry.writes);
             }
-            self.last_fault = Some(fault.to_string());
+            self.last_fault = Some(fault);
+        }
+        // Oldest first, since trimming counts the events up to each id.
+        for (entry, place, id) in confirmed.into_iter().rev() {
+            self.confirm(entry, place, &parcel.streams[entry.stream], id);
+        }
+        if let Some(error) = shared_error
+            && !refused.is_empty()
+        {
+            self.fail(&refused, Reach::Family, error);
         }
         is_memory_full
     }
 
-    fn end(&mut self, entry: &Packed, outcome: &Result<EntryId>) {
+    fn confirm(&mut self, entry: &Packed, place: Place, stream: &str, id: EntryId) {
         for &position in &entry.writes {
-            self.round[position].end(&self.hub, outcome.clone());
+            self.round[position].end(&self.hub, Ok(id));
         }
-    }
-
-    fn confirm(&mut self, entry: &Packed, place: Place, id: EntryId) {
-        self.end(entry, &Ok(id));
         match place {
             Place::Events(family) => {
                 let (events, bytes) = (entry.writes.len() as u64, entry.bytes as u64);
                 self.hub.trimmer.wrote(&family, id, events, bytes, &self.hub.config.history);
+                self.hub.losses.saw(&self.hub, &family, stream, id);
             }
-            Place::Requests(ref subject, _) => {
+            Place::Requests(..) => {
                 // Asena's responders leave trimming to their callers.
                 if self.hub.system() == Some(System::Asena) {
-                    self.hub.trimmer.answered(&self.hub.names.requests(subject, None).into());
+                    self.hub.trimmer.answered(&stream.into());
                 }
                 self.served.insert(place);
             }
@@ -151,13 +166,14 @@ impl Writer {
             let waited =
                 limit.saturating_sub(request.expires.saturating_duration_since(Instant::now()));
             if !was_served || waited + RETRY_PAUSE * 2 >= MISSING_SUBJECT_GRACE.min(limit) {
-                request.end(&hub, Err(error.clone()));
+                request.end(&hub, Err(error.clone().into()));
             }
         }
-        self.hub.spawn(async move {
+        self.hub.spawn("retrying a Redis call", async move {
             sleep(RETRY_PAUSE).await;
             for request in requests.into_iter().filter(|request| !request.is_abandoned(&hub)) {
-                hub.writers.requests.push(request);
+                // Closing fails the waiting calls itself.
+                let _ = hub.writers.push(&hub, request);
             }
         });
     }
@@ -165,10 +181,10 @@ impl Writer {
     /// If the requests did arrive their replies will too, so the callers wait out the publish timeout.
     fn await_replies(&mut self, entry: &Packed, error: Error) {
         let (hub, requests) = (Arc::clone(&self.hub), self.detach_requests(entry));
-        self.hub.spawn(async move {
+        self.hub.spawn("timing out a Redis call", async move {
             for mut request in requests {
                 sleep_until(request.expires).await;
-                request.end(&hub, Err(error.clone()));
+                request.end(&hub, Err(error.clone().into()));
             }
         });
     }

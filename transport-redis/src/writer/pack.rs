@@ -1,72 +1,32 @@
 //! Packing a round's messages into entries, for streams that exist.
 
-use foldhash::HashMap;
-use futures::future::join_all;
-use postroad_core::Result;
-use redis::{Cmd, Pipeline};
+use std::collections::BTreeMap;
 
-use super::{Place, Write, round::Writer};
+use foldhash::HashMap;
+use redis::Cmd;
+
+use super::{
+    Place, Write,
+    parcel::{Packed, Parcel},
+    round::Writer,
+};
 use crate::{
-    connection::{Slot, command},
+    connection::{arguments_of, command},
+    expiry,
     hub::Hub,
     names::{Family, shard_of},
-    registry,
-    replies::REPLY_EXPIRY_MILLIS,
     script,
     wire::{self, Batch},
 };
 
 const MOST_ENTRY_BYTES: usize = 64 * 1024;
 
-/// An entry of this round.
-pub(super) struct Packed {
-    /// Tells the streams of a round apart.
-    pub stream: usize,
-    /// Positions in the round.
-    pub writes: Vec<usize>,
-    pub bytes: usize,
-    /// The position of its `XADD` in the pipeline.
-    pub command: usize,
-}
-
-/// What goes to one slot.
-#[derive(Default)]
-pub(super) struct Parcel {
-    pub pipeline: Pipeline,
-    pub entries: Vec<Packed>,
-}
+/// A shard's number and the count, or `None` for a stream that is no shard.
+type Shard = Option<(u16, u16)>;
 
 impl Writer {
-    /// Entries are added with `NOMKSTREAM`, so that no stream exists without the registry knowing.
-    pub async fn create_missing_families(&mut self, hub: &Hub) {
-        let mut missing = HashMap::<Family, bool>::default();
-        for write in &self.round {
-            if let Place::Events(family) = &write.place
-                && self.shard_of(family, write).is_none()
-            {
-                *missing.entry(family.clone()).or_default() |= write.key().is_some();
-            }
-        }
-        if missing.is_empty() {
-            return;
-        }
-        let creations =
-            join_all(missing.iter().map(|(family, &is_keyed)| create(hub, family, is_keyed)));
-        let created = self.meanwhile_expire(creations).await;
-        for (family, shards) in missing.into_keys().zip(created) {
-            match shards {
-                Ok(shards) => drop(self.families.insert(family, shards)),
-                Err(error) => {
-                    // Its unkeyed events must not overtake the keyed ones that wait.
-                    self.families.remove(&family);
-                    self.last_fault = Some(error.message().into());
-                }
-            }
-        }
-    }
-
-    /// The write's shard and the count, or `None` if its stream is not known to exist.
-    fn shard_of(&self, family: &Family, write: &Write) -> Option<Option<(u16, u16)>> {
+    /// The write's shard, or `None` if its stream is not known to exist.
+    pub fn shard_of(&self, family: &Family, write: &Write) -> Option<Shard> {
         match (*self.families.get(family)?, write.key()) {
             (_, None) => Some(None),
             (0, Some(_)) => None,
@@ -74,8 +34,8 @@ impl Writer {
         }
     }
 
-    pub fn pack(&mut self) -> HashMap<Slot, Parcel> {
-        let mut by_stream = HashMap::<_, Vec<usize>>::default();
+    pub fn pack(&mut self) -> Parcel {
+        let mut by_place = HashMap::<_, BTreeMap<Shard, Vec<usize>>>::default();
         for (position, write) in self.round.iter().enumerate().filter(|(_, write)| !write.has_ended)
         {
             let shard = match &write.place {
@@ -83,64 +43,100 @@ impl Writer {
                 _ => Some(None),
             };
             if let Some(shard) = shard {
-                by_stream.entry((&write.place, shard)).or_default().push(position);
+                by_place.entry(&write.place).or_default().entry(shard).or_default().push(position);
             }
         }
-        let mut parcels = HashMap::<Slot, Parcel>::default();
-        for (stream, ((place, shard), positions)) in by_stream.into_iter().enumerate() {
-            let key = key_of(&self.hub, place, shard);
-            let parcel = parcels.entry(self.hub.servers.slot(&key)).or_default();
-            let mut positions = positions.into_iter().peekable();
-            while let Some(&first) = positions.peek() {
-                if let Some(alone) = &self.round[first].alone {
-                    let (bytes, command) = (self.round[first].size(), parcel.pipeline.len());
-                    let writes = Vec::from_iter(positions.next());
-                    parcel.entries.push(Packed { stream, writes, bytes, command });
-                    parcel.pipeline.add_command(Cmd::clone(alone));
-                    continue;
+        let mut parcel = Parcel::default();
+        for (place, shards) in by_place {
+            let mut entries = Vec::new();
+            for (shard, positions) in shards {
+                let (key, stream) = (key_of(&self.hub, place, shard), parcel.streams.len());
+                let mut positions = &positions[..];
+                while !positions.is_empty() {
+                    let (writes, bytes, command) =
+                        next_entry(&self.hub, &self.round, &mut positions, &key, &mut self.batch);
+                    entries.push((Packed { stream, writes, bytes, command: 0 }, command));
                 }
-                self.batch.clear();
-                let mut writes = Vec::with_capacity(positions.len().min(self.hub.config.batch));
-                while let Some(position) = positions.next_if(|&next| {
-                    let fits =
-                        self.batch.bytes().len() + self.round[next].size() <= MOST_ENTRY_BYTES;
-                    self.batch.count() == 0 || (fits && self.batch.count() < self.hub.config.batch)
-                }) {
-                    self.round[position].encode(&mut self.batch);
-                    writes.push(position);
+                if matches!(place, Place::Replies(_)) && !self.hub.publishes_replies() {
+                    self.hub.expiries.extend(&key, expiry::REPLIES);
                 }
-                let (bytes, command) = (self.batch.bytes().len(), parcel.pipeline.len());
-                parcel.entries.push(Packed { stream, writes, bytes, command });
-                parcel.pipeline.add_command(add_entry(&self.hub, place, &key, &self.batch));
+                parcel.streams.push(key);
             }
-            if matches!(place, Place::Replies(_)) && !self.hub.publishes_replies() {
-                parcel.pipeline.add_command(command!("PEXPIRE", &key, REPLY_EXPIRY_MILLIS));
-            }
+            self.add_entries(&mut parcel, place, entries);
         }
         if let replicas @ 1.. = self.replicas_needed() {
             let limit = self.hub.identity.settings.publish_timeout.as_millis() as u64 / 2 + 1;
-            for parcel in parcels.values_mut() {
-                parcel.pipeline.add_command(command!("WAIT", replicas, limit));
-            }
+            parcel.pipeline.add_command(command!("WAIT", replicas, limit));
         }
-        parcels
+        parcel
+    }
+
+    fn add_entries(&self, parcel: &mut Parcel, place: &Place, entries: Vec<(Packed, Cmd)>) {
+        // A reply or a hand-over lets another entry be settled, so a full Redis must take it.
+        let is_forced = self.has_made_room
+            && match place {
+                Place::Events(family) => matches!(family, Family::HandOver(..)),
+                Place::Requests(..) => false,
+                Place::Replies(_) => !self.hub.publishes_replies(),
+            };
+        // Close to its limit, Redis may refuse one entry and take the next. A dialect has no keys.
+        let is_transaction = matches!(place, Place::Events(_))
+            && entries.len() > 1
+            && self.hub.peer().is_none()
+            && !is_forced;
+        if is_forced {
+            // After a NOSCRIPT the whole pipeline would be sent again, with the other entries.
+            parcel.pipeline.add_command(script::load());
+        }
+        if is_transaction {
+            parcel.pipeline.add_command(command!("MULTI"));
+            let first = parcel.pipeline.len();
+            parcel.transactions.push(first..first + entries.len());
+        }
+        for (entry, add) in entries {
+            let command = parcel.pipeline.len();
+            parcel.pipeline.add_command(if is_forced {
+                let arguments = Vec::from_iter(arguments_of(&add).skip(2));
+                script::call("add", &parcel.streams[entry.stream], arguments)
+            } else {
+                add
+            });
+            parcel.entries.push(Packed { command, ..entry });
+        }
+        if is_transaction {
+            parcel.pipeline.add_command(command!("EXEC"));
+        }
     }
 }
 
-/// Creates the family's streams, and gives its shard count.
-async fn create(hub: &Hub, family: &Family, is_keyed: bool) -> Result<u16> {
-    let shards =
-        registry::shard_count(hub, family, if is_keyed { hub.config.shards } else { 0 }).await?;
-    let keys = hub.names.family(family);
-    let call = script::call("create", (keys.meta(), keys.all_streams(shards)), None::<u8>);
-    hub.servers.query::<()>(keys.stream(), call).await?;
-    registry::record_families(hub, &[(family, shards)]).await?;
-    // This process's own readers need not wait for the next pulse.
-    hub.wake.notify_one();
-    Ok(shards)
+/// Takes the writes of one entry from the front of `positions`. Gives them, its size and its command.
+fn next_entry(
+    hub: &Hub,
+    round: &[Write],
+    positions: &mut &[usize],
+    key: &str,
+    batch: &mut Batch,
+) -> (Vec<usize>, usize, Cmd) {
+    let first = &round[positions[0]];
+    let (count, bytes, command) = match &first.alone {
+        Some(alone) => (1, first.size(), Cmd::clone(alone)),
+        None => {
+            batch.clear();
+            for write in positions.iter().take(hub.config.batch).map(|&position| &round[position]) {
+                if batch.count() > 0 && batch.bytes().len() + write.size() > MOST_ENTRY_BYTES {
+                    break;
+                }
+                write.encode(batch);
+            }
+            (batch.count(), batch.bytes().len(), add_entry(hub, &first.place, key, batch))
+        }
+    };
+    let (taken, rest) = positions.split_at(count);
+    *positions = rest;
+    (taken.to_vec(), bytes, command)
 }
 
-fn key_of(hub: &Hub, place: &Place, shard: Option<(u16, u16)>) -> String {
+fn key_of(hub: &Hub, place: &Place, shard: Shard) -> String {
     match (place, shard) {
         (Place::Events(family), Some((shard, of))) => hub.names.family(family).shard(shard, of),
         (Place::Events(family), None) => hub.names.family(family).stream().into(),

@@ -3,15 +3,17 @@
 use std::sync::Arc;
 
 use postroad_core::{
-    Envelope, MessageId, Result, SmolStr, Subject,
+    Bytes, Envelope, MessageId, Result, SmolStr, Subject,
     transport::{Reply, Settle},
 };
 use redis::Cmd;
 use tokio::{sync::oneshot, time::Instant};
 
+use super::Failure;
 use crate::{
+    connection::Slot,
     hub::Hub,
-    names::Family,
+    names::{Family, slot_of, slot_of_tag},
     wire::{Batch, EntryId},
 };
 
@@ -24,9 +26,20 @@ pub(crate) enum Place {
     Replies(SmolStr),
 }
 
+impl Place {
+    pub(super) fn slot(&self, hub: &Hub) -> Slot {
+        match self {
+            _ if !hub.servers.is_cluster() => 0,
+            Self::Events(family) => family.slot(),
+            Self::Requests(subject, _) => slot_of_tag(subject.first_segment()),
+            Self::Replies(replica) => slot_of(&hub.names.replies(replica)),
+        }
+    }
+}
+
 pub(crate) enum Content {
     /// With the sender, until it has been told the outcome.
-    Event(Envelope, Option<oneshot::Sender<Result<EntryId>>>),
+    Event(Envelope, Option<oneshot::Sender<Result<EntryId, Failure>>>),
     /// Its caller waits in the table of calls.
     Request(Envelope),
     /// With the request to settle afterwards.
@@ -56,9 +69,9 @@ impl Write {
         }
     }
 
-    pub(super) fn key(&self) -> Option<&[u8]> {
+    pub(super) fn key(&self) -> Option<&Bytes> {
         match &self.content {
-            Content::Event(event, _) => event.key.as_deref(),
+            Content::Event(event, _) => event.key.as_ref(),
             _ => None,
         }
     }
@@ -76,17 +89,19 @@ impl Write {
     }
 
     /// Tells whoever waits for the write, the first time that it is called.
-    pub(super) fn end(&mut self, hub: &Hub, outcome: Result<EntryId>) {
+    pub(super) fn end(&mut self, hub: &Hub, outcome: Result<EntryId, Failure>) {
         if std::mem::replace(&mut self.has_ended, true) {
             return;
         }
         match (&mut self.content, outcome) {
             (Content::Event(_, sender), outcome) => drop(sender.take().map(|to| to.send(outcome))),
             (Content::Request(_), Ok(_)) => {}
-            (Content::Request(request), Err(error)) => hub.calls.complete(&request.id, Err(error)),
+            (Content::Request(request), Err(Failure { error, .. })) => {
+                hub.calls.complete(&request.id, Err(error))
+            }
             // The call has run, so it is done even if its reply is lost.
             (Content::Reply(id, _, request, tag), outcome) => {
-                if let Err(error) = outcome {
+                if let Err(Failure { error, .. }) = outcome {
                     tracing::warn!(?id, "a reply could not be written: {error}");
                 }
                 request.done(*tag);

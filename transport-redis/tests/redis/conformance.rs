@@ -8,7 +8,7 @@ use postroad_conformance::{
     SmallHistory,
 };
 use postroad_redis::{Dialect, RedisTransport};
-use postroad_testbed::{Proxy, Redis};
+use postroad_testbed::{Proxy, Redis, RedisCluster, RedisSentinel};
 
 const HISTORY: u32 = 300;
 
@@ -20,25 +20,97 @@ pub enum Format {
     Asena,
 }
 
+enum Deployment {
+    Single(Box<Redis>),
+    Sentinel(Box<RedisSentinel>),
+    Cluster(RedisCluster),
+}
+
 pub struct Server {
     format: Format,
-    redis: Redis,
-    proxy: Option<Proxy>,
+    deployment: Deployment,
+    /// One for each node, or none.
+    proxies: Vec<Proxy>,
     options: String,
 }
 
 impl Server {
-    fn start() -> Self {
-        Self { format: Format::Native, redis: Redis::start(), proxy: None, options: String::new() }
+    fn on(deployment: Deployment) -> Self {
+        Self { format: Format::Native, deployment, proxies: Vec::new(), options: String::new() }
     }
 
-    fn behind_proxy() -> Self {
-        let server = Self::start();
-        Self { proxy: Some(Proxy::start(server.redis.port())), ..server }
+    fn start() -> Self {
+        Self::on(Deployment::Single(Redis::start().into()))
+    }
+
+    fn sentinel() -> Self {
+        Self::on(Deployment::Sentinel(RedisSentinel::start().into()))
+    }
+
+    fn cluster() -> Self {
+        Self::on(Deployment::Cluster(RedisCluster::start()))
+    }
+
+    fn behind_proxies(self) -> Self {
+        let proxies = match &self.deployment {
+            Deployment::Single(redis) => vec![Proxy::start(redis.port())],
+            Deployment::Cluster(cluster) => cluster.proxies(),
+            Deployment::Sentinel(_) => unreachable!("Sentinel names the primary itself"),
+        };
+        Self { proxies, ..self }
     }
 
     pub fn in_dialect(format: Format) -> Self {
-        Self { format, ..Self::behind_proxy() }
+        Self { format, ..Self::start().behind_proxies() }
+    }
+
+    /// One event in each entry, so that entries can be counted.
+    fn with_small_history(self) -> Self {
+        Self { options: format!("batch=1&history_events={HISTORY}"), ..self }
+    }
+
+    fn url(&self, login: &str) -> String {
+        let proxy = self.proxies.first().map(Proxy::address);
+        let (scheme, place) = match &self.deployment {
+            Deployment::Single(redis) => ("redis", proxy.unwrap_or_else(|| redis.address())),
+            Deployment::Cluster(nodes) => {
+                ("redis+cluster", proxy.unwrap_or_else(|| nodes.addresses()))
+            }
+            Deployment::Sentinel(set) => {
+                ("redis+sentinel", format!("{}/{}", set.addresses(), RedisSentinel::NAME))
+            }
+        };
+        format!("{scheme}://{login}{place}?{}", self.options)
+    }
+
+    fn primaries(&self) -> &[Redis] {
+        match &self.deployment {
+            Deployment::Single(redis) => std::slice::from_ref(redis),
+            Deployment::Sentinel(set) => std::slice::from_ref(set.primary()),
+            Deployment::Cluster(cluster) => cluster.nodes(),
+        }
+    }
+
+    /// Every server that holds data.
+    fn nodes(&self) -> Vec<&Redis> {
+        match &self.deployment {
+            Deployment::Sentinel(set) => vec![set.primary(), set.replica()],
+            _ => self.primaries().iter().collect(),
+        }
+    }
+
+    fn holder_of(&self, key: &str) -> &Redis {
+        match &self.deployment {
+            Deployment::Cluster(cluster) => {
+                &cluster.nodes()[cluster.owner_of(cluster.slot_of(key))]
+            }
+            _ => &self.primaries()[0],
+        }
+    }
+
+    /// Runs `command` with `key` and `arguments` where the key is.
+    fn run(&self, command: &[&str], key: &str, arguments: &[&str]) -> String {
+        self.holder_of(key).cli(command.iter().chain([&key]).chain(arguments))
     }
 
     fn dead_letter_key(&self, namespace: &str, service: &str) -> String {
@@ -49,19 +121,19 @@ impl Server {
         }
     }
 
-    /// One event in each entry, so that entries can be counted.
-    fn with_small_history() -> Self {
-        Self { options: format!("batch=1&history_events={HISTORY}"), ..Self::start() }
-    }
-
     fn keys(&self, pattern: &str, kind: &str) -> Vec<String> {
-        let keys = self.redis.cli(["SCAN", "0", "MATCH", pattern, "COUNT", "100000", "TYPE", kind]);
-        keys.lines().skip(1).filter(|key| !key.is_empty()).map(String::from).collect()
+        let mut keys = Vec::new();
+        for primary in self.primaries() {
+            let found =
+                primary.cli(["SCAN", "0", "MATCH", pattern, "COUNT", "100000", "TYPE", kind]);
+            keys.extend(found.lines().skip(1).filter(|key| !key.is_empty()).map(String::from));
+        }
+        keys
     }
 
     /// The value after each `name` in a reply of `XINFO`.
-    fn names(&self, question: &[&str]) -> Vec<String> {
-        let reply = self.redis.cli(["XINFO"].iter().chain(question));
+    fn names(&self, question: &str, stream: &str, arguments: &[&str]) -> Vec<String> {
+        let reply = self.run(&["XINFO", question], stream, arguments);
         let lines: Vec<_> = reply.lines().collect();
         lines.windows(2).filter(|pair| pair[0] == "name").map(|pair| pair[1].into()).collect()
     }
@@ -69,8 +141,7 @@ impl Server {
 
 impl Fixture for Server {
     fn transport(&self, namespace: &str) -> DynTransport {
-        let address = self.proxy.as_ref().map_or_else(|| self.redis.address(), Proxy::address);
-        let native = RedisTransport::new(&format!("redis://{address}?{}", self.options)).unwrap();
+        let native = RedisTransport::new(&self.url("")).unwrap();
         Arc::new(match self.format {
             Format::Native => native,
             Format::BunSane => native.dialect(Dialect::bunsane().secret("").prefix(namespace)),
@@ -86,11 +157,11 @@ impl Fixture for Server {
 #[async_trait]
 impl RefuseDeadLetters for Server {
     async fn refuse_dead_letters(&self, namespace: &str, service: &str) {
-        self.redis.cli(["SET", &self.dead_letter_key(namespace, service), "not a stream"]);
+        self.run(&["SET"], &self.dead_letter_key(namespace, service), &["not a stream"]);
     }
 
     async fn accept_dead_letters(&self, namespace: &str, service: &str) {
-        self.redis.cli(["DEL", &self.dead_letter_key(namespace, service)]);
+        self.run(&["DEL"], &self.dead_letter_key(namespace, service), &[]);
     }
 }
 
@@ -103,7 +174,7 @@ impl Garbage for Server {
             Format::BunSane => (format!("{namespace}{service}"), "data"),
             Format::Asena => (format!("{namespace}:evt"), "data"),
         };
-        let mut connection = redis::Client::open(self.redis.url()).unwrap();
+        let mut connection = redis::Client::open(self.holder_of(&stream).url()).unwrap();
         redis::cmd("XADD").arg((stream, "*", field, bytes)).exec(&mut connection).unwrap();
     }
 }
@@ -111,25 +182,28 @@ impl Garbage for Server {
 #[async_trait]
 impl DataLoss for Server {
     async fn lose_data(&self, _: &str) {
-        self.redis.cli(["FLUSHALL"]);
+        self.primaries().iter().for_each(|primary| drop(primary.cli(["FLUSHALL"])));
     }
 }
 
 #[async_trait]
 impl Outage for Server {
     async fn begin_outage(&self) {
-        self.redis.freeze();
+        self.nodes().into_iter().for_each(Redis::freeze);
     }
 
     async fn end_outage(&self) {
-        self.redis.thaw();
+        self.nodes().into_iter().for_each(Redis::thaw);
     }
 }
 
 #[async_trait]
 impl Disconnect for Server {
     async fn disconnect(&self) {
-        self.proxy.as_ref().unwrap().cut();
+        self.proxies.iter().for_each(Proxy::cut);
+        if self.proxies.is_empty() {
+            self.primaries()[0].cli(["CLIENT", "KILL", "TYPE", "normal"]);
+        }
     }
 }
 
@@ -137,16 +211,17 @@ impl Disconnect for Server {
 impl Leftovers for Server {
     async fn groups(&self, namespace: &str) -> Vec<String> {
         let streams = self.keys(&format!("{namespace}:*"), "stream");
-        streams.iter().flat_map(|stream| self.names(&["GROUPS", stream])).collect()
+        streams.iter().flat_map(|stream| self.names("GROUPS", stream, &[])).collect()
     }
 
     async fn leftovers(&self, namespace: &str) -> Vec<String> {
         let mut found = self.keys(&format!("{namespace}:replies:*"), "stream");
-        found.retain(|stream| self.redis.cli(["TTL", stream]) == "-1");
+        let expiries = format!("{namespace}:registry:{{{namespace}}}:expiries");
+        found.retain(|stream| self.run(&["HEXISTS"], &expiries, &[stream]) == "0");
         found.extend(self.keys(&format!("{namespace}:*:owners:*"), "hash"));
         for stream in self.keys(&format!("{namespace}:*"), "stream") {
-            for group in self.names(&["GROUPS", &stream]) {
-                let consumers = self.names(&["CONSUMERS", &stream, &group]);
+            for group in self.names("GROUPS", &stream, &[]) {
+                let consumers = self.names("CONSUMERS", &stream, &[&group]);
                 found.extend(
                     consumers.into_iter().chain([group]).filter(|name| name.contains("pr-")),
                 );
@@ -164,23 +239,42 @@ impl SmallHistory for Server {
 
     async fn stored(&self, namespace: &str, first_segment: &str) -> u32 {
         let streams = self.keys(&format!("{namespace}:events:{{{first_segment}}}*"), "stream");
-        streams.iter().map(|stream| self.redis.cli(["XLEN", stream]).parse::<u32>().unwrap()).sum()
+        streams.iter().map(|stream| self.run(&["XLEN"], stream, &[]).parse::<u32>().unwrap()).sum()
     }
 }
 
 impl Secrets for Server {
     fn with_wrong_password(&self, password: &str) -> DynTransport {
-        let url = format!("redis://nobody:{password}@{}", self.redis.address());
+        let url = self.url(&format!("nobody:{password}@"));
         Arc::new(RedisTransport::new(&url).unwrap())
     }
 }
 
-postroad_conformance::suite! {
-    Server::start() => events, retries, stops, progress, history, start_from_now, fan_out,
-        addressing, ids, source, headers, raw_headers, raw_bytes, size_limit, odd_subjects, keys,
-        keys_across_replicas, calls, call_errors, not_found, clock_skew, durable_calls, takeover,
-        fencing, poison, rolling_deploy, operations, refused_dead_letters, garbage, data_loss,
-        outage, leftovers, secrets;
-    Server::behind_proxy() => reconnect;
-    Server::with_small_history() => trimming;
+/// Runs every group on the servers that `$server` starts, and `reconnect` on `$cuttable`.
+macro_rules! whole_suite {
+    ($server:expr, $cuttable:expr) => {
+        postroad_conformance::suite! {
+            $server => events, retries, stops, progress, history, start_from_now, fan_out,
+                addressing, ids, source, headers, raw_headers, raw_bytes, size_limit, odd_subjects,
+                keys, keys_across_replicas, calls, call_errors, not_found, clock_skew,
+                durable_calls, takeover, fencing, poison, rolling_deploy, operations,
+                refused_dead_letters, garbage, data_loss, outage, leftovers, secrets;
+            $cuttable => reconnect;
+            $server.with_small_history() => trimming;
+        }
+    };
+}
+
+whole_suite!(Server::start(), Server::start().behind_proxies());
+
+mod on_sentinel {
+    use super::Server;
+
+    whole_suite!(Server::sentinel(), Server::sentinel());
+}
+
+mod on_cluster {
+    use super::Server;
+
+    whole_suite!(Server::cluster(), Server::cluster().behind_proxies());
 }

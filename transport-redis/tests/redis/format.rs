@@ -29,13 +29,13 @@ async fn a_plain_entry_is_an_event() {
 async fn entries_that_cannot_be_delivered_become_dead_letters() {
     let (redis, handled) = (Redis::start(), Handled::default());
     let app = shop(&redis.url(), &handled).await;
-    redis.cli(["XADD", ORDERS, "*", "postroad", "\x02from the future"]);
+    redis.cli(["XADD", ORDERS, "*", "postroad", "\x01\x01cut"]);
     redis.cli(["XADD", ORDERS, "*", "subject", "other.placed", "data", "0"]);
     let requests = "postroad:calls:{order}:order.double";
     redis.cli(["XADD", requests, "*", "postroad", "\x01", "reply", "elsewhere"]);
     let errors: Vec<_> =
         dead_letters(&app, 3).await.into_iter().map(|letter| letter.error).collect();
-    for cause in ["version is unknown", "does not belong", "no replica id"] {
+    for cause in ["cut short", "does not belong", "no replica id"] {
         assert!(errors.iter().any(|error| error.contains(cause)), "{cause} not in {errors:?}");
     }
     assert!(handled.all().is_empty());

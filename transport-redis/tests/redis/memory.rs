@@ -1,50 +1,11 @@
 //! What Redis is left holding.
 
-use postroad::{Bytes, Counter, ErrorKind};
+use std::time::Duration;
+
+use postroad::{Bytes, Counter, Json, Router};
 use postroad_testbed::{Redis, eventually};
 
-use crate::shop::{Handled, dead_letters, place, sender, shop};
-
-fn entries(redis: &Redis, pattern: &str) -> u32 {
-    let keys = redis.cli(["KEYS", pattern]);
-    keys.lines().filter_map(|key| redis.cli(["XLEN", key]).parse::<u32>().ok()).sum()
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn at_maxmemory_emits_fail_and_consuming_frees_memory() {
-    let (redis, handled) = (Redis::with_args(["--maxmemory", "8mb"]), Handled::default());
-    shop(&redis.url(), &handled).await.shutdown().await.unwrap();
-    let app = sender(&redis.url()).start().await.unwrap();
-    let client = app.client();
-    for key in 0..20 {
-        client.emit("order.refused", ()).key(key).await.unwrap();
-    }
-    let padded = |number: u32| {
-        let event = client.emit("order.placed", Bytes::from(format!("{number:20000}")));
-        if number.is_multiple_of(2) { event.key(number % 20) } else { event }
-    };
-    let mut confirmed = 0;
-    let error = loop {
-        match padded(confirmed).await {
-            Ok(_) => confirmed += 1,
-            Err(error) => break error,
-        }
-        assert!(confirmed < 1000, "Redis never filled");
-    };
-    assert_eq!(error.kind(), ErrorKind::PublishFailed);
-    assert!(error.message().contains("OOM"), "{error}");
-
-    // Well over the limit, so that no write fits by chance.
-    redis.cli(["CONFIG", "SET", "maxmemory", "5mb"]);
-    let consumer = shop(&redis.url(), &handled).await;
-    handled.wait_for(0..confirmed).await;
-    handled.assert_keys_in_order();
-    assert_eq!(dead_letters(&consumer, 20).await.len(), 20);
-    eventually("memory to be freed", || redis.cli(["SET", "room", "1"]) == "OK").await;
-    eventually("the sender to be ready", || app.health().is_ready()).await;
-    postroad_testbed::eventually_async("emits to work", async || padded(confirmed).await.is_ok())
-        .await;
-}
+use crate::shop::{Handled, backlog, counted, entries, place, placed, sender, service, shop};
 
 #[tokio::test]
 async fn settled_requests_and_read_replies_are_trimmed() {
@@ -55,11 +16,6 @@ async fn settled_requests_and_read_replies_are_trimmed() {
     }
     let held = || entries(&redis, "postroad:calls:*") + entries(&redis, "postroad:replies:*");
     eventually("requests and replies to be trimmed", || held() == 0).await;
-    for pattern in ["postroad:calls:*", "postroad:replies:*"] {
-        for key in redis.cli(["KEYS", pattern]).lines() {
-            assert!(redis.cli(["TTL", key]).parse::<i64>().unwrap() > 0, "{key} never expires");
-        }
-    }
 }
 
 #[tokio::test]
@@ -81,9 +37,51 @@ async fn a_stream_with_no_subscriber_keeps_256_mib_and_counts_what_goes() {
     for _ in 0..300 {
         client.emit("nobody.listens", payload.clone()).await.unwrap();
     }
-    let counters = client.outlet().unwrap().identity().counters.clone();
     let kept = || entries(&redis, "postroad:events:*");
-    let all_counted = || u64::from(kept()) + counters.get(Counter::UnsubscribedTrimmed) == 300;
+    let all_counted = || u64::from(kept()) + counted(&app, Counter::UnsubscribedTrimmed) == 300;
     eventually("the oldest to be trimmed", || kept() < 290 && all_counted()).await;
     assert!(kept() >= 268, "only {} were kept", kept());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_event_that_waits_for_its_retry_does_not_hold_up_trimming() {
+    let (redis, handled) = (Redis::start(), Handled::default());
+    let url = format!("{}?batch=1&history_events=300", redis.url());
+    let failing = Router::new().event("order.stuck", async || Err::<(), _>("not yet"));
+    let routes = failing.event("order.placed", placed).with_state(handled.clone());
+    let app = service("shop", &url).backoff(Duration::from_secs(3600));
+    let app = app.routes(routes).start().await.unwrap();
+    app.client().emit("order.stuck", &5000).await.unwrap();
+    app.client().emit("order.stuck", &5001).key("stuck").await.unwrap();
+    place(&app.client(), "order.placed", 0..5000).await;
+    handled.wait_for(0..5000).await;
+    eventually("the limit to hold", || entries(&redis, "postroad:events:*") < 400).await;
+    assert_eq!(backlog(&app, "shop", "order").await.in_hand, 2);
+    app.shutdown().await.unwrap();
+
+    let mended = Router::new().event("order.stuck", placed).with_state(handled.clone());
+    let app = service("shop", &url).routes(mended).start().await.unwrap();
+    handled.wait_for(5000..5002).await;
+    assert_eq!(counted(&app, Counter::DataLosses), 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_slow_call_does_not_hold_up_trimming() {
+    let redis = Redis::start();
+    let routes = Router::new().request("order.check", async |Json(is_slow): Json<bool>| {
+        if is_slow {
+            std::future::pending::<()>().await;
+        }
+    });
+    let hour = Duration::from_secs(3600);
+    let app = service("shop", &redis.url()).handler_timeout(hour).call_timeout(hour);
+    let app = app.routes(routes).start().await.unwrap();
+    let client = app.client();
+    let slow = tokio::spawn(client.send::<()>("order.check", &true).into_future());
+    eventually("the slow call to be stored", || entries(&redis, "postroad:calls:*") == 1).await;
+    for _ in 0..50 {
+        client.send::<()>("order.check", &false).await.unwrap();
+    }
+    eventually("the others to go", || entries(&redis, "postroad:calls:*") == 1).await;
+    assert!(!slow.is_finished());
 }

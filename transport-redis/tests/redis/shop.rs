@@ -9,9 +9,10 @@ use std::{
 
 use futures::TryStreamExt;
 use postroad::{
-    App, AppBuilder, Client, Context, HandlerError, Json, Router, State, transport::DeadLetter,
+    Admin, App, AppBuilder, Bytes, Client, Context, Counter, HandlerError, Json, Router, State,
+    transport::{Backlog, DeadLetter},
 };
-use postroad_testbed::{eventually, eventually_async};
+use postroad_testbed::{Redis, eventually, eventually_async};
 
 /// The numbered events that handlers have finished, with their contexts.
 #[derive(Clone, Default)]
@@ -42,14 +43,42 @@ impl Handled {
 }
 
 pub fn sender(url: &str) -> AppBuilder {
-    App::builder("sender").transport(postroad::transport(url).unwrap())
+    service("sender", url)
+}
+
+pub fn service(name: &str, url: &str) -> AppBuilder {
+    App::builder(name).transport(postroad::transport(url).unwrap())
+}
+
+/// A handler that records its numbered event.
+pub async fn placed(State(handled): State<Handled>, context: Context, Json(number): Json<u32>) {
+    handled.0.lock().unwrap().push((number, context));
+}
+
+/// A number as JSON of `size` bytes.
+pub fn padded(number: u32, size: usize) -> Bytes {
+    let digits = number.to_string();
+    (" ".repeat(size.saturating_sub(digits.len())) + &digits).into()
+}
+
+pub fn counted(app: &App, counter: Counter) -> u64 {
+    app.client().outlet().unwrap().identity().counters.get(counter)
+}
+
+/// The entries in all streams whose keys match.
+pub fn entries(redis: &Redis, pattern: &str) -> u32 {
+    let keys = redis.cli(["KEYS", pattern]);
+    keys.lines().filter_map(|key| redis.cli(["XLEN", key]).parse::<u32>().ok()).sum()
+}
+
+/// What `status` says of one of a service's backlogs.
+pub async fn backlog(operator: &App, service: &str, source: &str) -> Backlog {
+    let status = Admin::new(&operator.client()).service(service).await.unwrap();
+    status.backlogs.into_iter().find(|backlog| backlog.source == source).unwrap_or_default()
 }
 
 /// Records `*.placed`, fails `order.refused` for good, and answers `order.double`.
 pub async fn shop(url: &str, handled: &Handled) -> App {
-    async fn placed(State(handled): State<Handled>, context: Context, Json(number): Json<u32>) {
-        handled.0.lock().unwrap().push((number, context));
-    }
     async fn refused() -> Result<(), HandlerError> {
         Err("refused".into())
     }
@@ -57,8 +86,7 @@ pub async fn shop(url: &str, handled: &Handled) -> App {
         .event("*.placed", placed)
         .event("order.refused", refused)
         .request("order.double", async |Json(number): Json<u32>| Json(number * 2));
-    let app = App::builder("shop").transport(postroad::transport(url).unwrap());
-    let app = app.attempts(2).backoff(Duration::from_millis(1));
+    let app = service("shop", url).attempts(2).backoff(Duration::from_millis(1));
     app.routes(routes.with_state(handled.clone())).start().await.unwrap()
 }
 

@@ -197,6 +197,6 @@ async fn their_dead_letter_goes_back_to_its_own_group_while_the_entry_exists() {
     let mut tail = admin.tail(&Pattern::new("*.paid").unwrap()).await.unwrap();
     let id = fleet.add(EVENTS, &[("p", "cart.paid")]);
     assert_eq!(tail.next().await.unwrap().unwrap().id.to_string(), id);
-    admin.remove_service("audit").await.unwrap();
+    fleet.remove_idle_service(&admin, EVENTS, "audit").await;
     assert_eq!(admin.status().await.unwrap().len(), 1);
 }

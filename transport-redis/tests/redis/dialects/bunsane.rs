@@ -113,7 +113,9 @@ async fn old_requests_do_not_run_and_replies_go_only_to_reply_streams() {
     eventually("all to be settled", || fleet.pending(INBOX, "shop").is_empty()).await;
     assert_eq!((seen.now().len(), fleet.stored(caller).len()), (1, 1));
     assert_eq!(fleet.run::<u8>("EXISTS", ("remote:billing", "rpc:responses:a:b")), 0);
-    assert!(fleet.run::<i64>("TTL", caller) > 0);
+    let expiries = || fleet.run::<Vec<String>>("KEYS", "*:expiries").pop().unwrap_or_default();
+    eventually("the replies to have an expiry", || fleet.run("HEXISTS", (expiries(), caller)))
+        .await;
     let counters = app.client().outlet().unwrap().identity().counters.clone();
     assert_eq!(counters.get(Counter::RequestsExpired), 1);
 }

@@ -86,6 +86,21 @@ impl Fleet {
         self.stored(stream)
     }
 
+    /// Removes a service. Where Redis hides idle readers that must be refused until its group is gone.
+    async fn remove_idle_service(&self, admin: &Admin, stream: &str, service: &str) {
+        let info = self.redis.cli(["INFO", "server"]);
+        if ["redis_version:6.", "redis_version:7.0."].iter().any(|old| info.contains(old)) {
+            let error = admin.remove_service(service).await.unwrap_err();
+            assert!(
+                error.message().contains(&format!("XGROUP DESTROY {stream} {service}")),
+                "{error}"
+            );
+            assert_eq!(self.run::<u8>("XGROUP", ("DESTROY", stream, service)), 1);
+        } else {
+            admin.remove_service(service).await.unwrap();
+        }
+    }
+
     fn app(&self, service: &str) -> AppBuilder {
         let transport = RedisTransport::new(&self.redis.url()).unwrap();
         App::builder(service).transport(transport.dialect(self.dialect.clone()))

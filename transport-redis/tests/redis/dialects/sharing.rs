@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use postroad::{App, Client, Json, Router};
+use postroad::{Admin, App, Client, Context, Counter, Json, Router};
 use postroad_redis::{Dialect, History, RedisTransport};
 use postroad_testbed::eventually;
 
 use super::{Fleet, Seen};
+use crate::shop::counted;
 
 const EVENTS: &str = "asena:ms:evt";
 
@@ -42,7 +43,9 @@ async fn what_we_work_on_does_not_look_idle_to_a_peer() {
 /// Emits a thousand events with a history of ten, and stops, which trims.
 async fn overfill(fleet: &Fleet, address: fn(Client) -> Client) {
     let transport = RedisTransport::new(&fleet.redis.url()).unwrap().dialect(fleet.dialect.clone());
-    let transport = transport.history(History { events: 10, ..History::default() });
+    let mut history = History::default();
+    history.events = 10;
+    let transport = transport.history(history);
     let app = App::builder("web").transport(transport).start().await.unwrap();
     let client = address(app.client());
     client.emit_all((0..1000).map(|n| client.emit("cart.closed", &n))).await.unwrap();
@@ -84,4 +87,63 @@ async fn one_app_holds_a_dialect_and_the_native_format() {
         let answer = app.client().transport(name).send::<String>("who.answers", ());
         assert_eq!(answer.await.unwrap(), name);
     }
+}
+
+const INBOX: &str = "remote:shop";
+
+/// Runs a canary on 20 events. It fails 0, finishes 1 to 4, and is stopped with the others in hand.
+async fn withdraw_a_canary(fleet: &Fleet) -> Vec<String> {
+    fleet.create_group(INBOX, "shop");
+    let event =
+        |n| format!(r#"{{"kind":"event","sourceApp":"web","event":"cart.closed","data":{n}}}"#);
+    let ids = Vec::from_iter((0..20).map(|n| fleet.add(INBOX, &[("data", &event(n))])));
+    let handler = async |Json(number): Json<u32>| match number {
+        0 => Err("not yet"),
+        1..5 => Ok(()),
+        _ => std::future::pending().await,
+    };
+    let app = fleet.app("shop").backoff(Duration::from_secs(3600)).drain(Duration::from_millis(10));
+    let app = app.routes(Router::new().event("cart.closed", handler)).start().await.unwrap();
+    let counts = || [Counter::EventFailures, Counter::EventsHandled, Counter::InHand];
+    eventually("the canary's work", || counts().map(|what| counted(&app, what)) == [1, 4, 16])
+        .await;
+    app.shutdown().await.unwrap();
+    ids
+}
+
+#[tokio::test]
+async fn what_a_withdrawn_canary_released_is_new_to_bunsane() {
+    let fleet = Fleet::bunsane();
+    withdraw_a_canary(&fleet).await;
+    assert_eq!(fleet.pending(INBOX, "shop"), []);
+    let read = fleet.redis.cli(["XREADGROUP", "GROUP", "shop", "peer", "STREAMS", INBOX, ">"]);
+    let events =
+        read.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    let numbers = Vec::from_iter(events.filter_map(|event| event["data"].as_u64()));
+    assert_eq!(numbers, Vec::from_iter((5..20).chain([0])));
+}
+
+#[tokio::test]
+async fn what_was_handed_back_keeps_its_id_and_attempts_for_the_next_rust_replica() {
+    let (fleet, seen) = (Fleet::bunsane(), Seen::default());
+    let ids = withdraw_a_canary(&fleet).await;
+    let runs = seen.clone();
+    let record =
+        async move |context: Context| runs.0.lock().unwrap().push((context, String::new()));
+    let routes = Router::new().event("cart.closed", record);
+    let _app = fleet.app("shop").routes(routes).start().await.unwrap();
+    assert_eq!(seen.of(&ids[0]).await.0.attempt(), 2);
+    for id in &ids[5..] {
+        assert_eq!(seen.of(id).await.0.attempt(), 1);
+    }
+    assert_eq!(seen.now().len(), 16);
+}
+
+#[tokio::test]
+async fn the_group_of_a_bunsane_app_that_may_be_idle_is_not_destroyed() {
+    let fleet = Fleet::bunsane();
+    fleet.create_group(INBOX, "shop");
+    let operator = fleet.sender("operator").await;
+    fleet.remove_idle_service(&Admin::new(&operator.client()), INBOX, "shop").await;
+    assert_eq!(fleet.redis.cli(["XINFO", "GROUPS", INBOX]), "");
 }
