@@ -32,7 +32,7 @@ pub fn open(path: &Path, max_size: usize) -> Outcome<Values> {
     }
 }
 
-pub async fn emit_each(values: Values, template: &Template) -> Outcome {
+pub async fn emit_each(values: Values, from_line: u64, template: &Template) -> Outcome {
     let input_fault = Cell::new(None);
     let lines_under_way = RefCell::new(VecDeque::new());
     let signal = postroad::stop_signal()?;
@@ -40,18 +40,22 @@ pub async fn emit_each(values: Values, template: &Template) -> Outcome {
         signal.await;
         input_fault.set(Some(Error::new(ErrorKind::Shutdown, "stopped by a signal")));
     };
-    let events = read_ahead(values).take_until(interruption).scan((), |(), value| {
-        let event = value.and_then(|Value { line, json }| {
-            lines_under_way.borrow_mut().push_back(line);
-            template.event(json).map_err(|error| at_line(line, &error))
+    let is_skipped = move |value: &Result<Value>| {
+        ready(value.as_ref().is_ok_and(|value| value.line < from_line))
+    };
+    let events =
+        read_ahead(values).skip_while(is_skipped).take_until(interruption).scan((), |(), value| {
+            let event = value.and_then(|Value { line, json }| {
+                lines_under_way.borrow_mut().push_back(line);
+                template.event(json).map_err(|error| at_line(line, &error))
+            });
+            ready(event.map_err(|error| input_fault.set(Some(error))).ok())
         });
-        ready(event.map_err(|error| input_fault.set(Some(error))).ok())
-    });
     let mut results = template.client.emit_stream(events);
 
     let progress = terminal::progress_beside_output("events sent", None);
     let (mut output, mut sent, mut first_error) = (Output::new(), 0, None);
-    let mut printed = Ok(());
+    let (mut printed, mut sent_later) = (Ok(()), 0);
     loop {
         let result = match output.next_of(&mut results).await {
             Ok(Some(result)) => result,
@@ -66,18 +70,26 @@ pub async fn emit_each(values: Values, template: &Template) -> Outcome {
         match result {
             Ok(id) => {
                 sent += 1;
+                sent_later += u64::from(first_error.is_some());
                 progress.inc(1);
                 if printed.is_ok() {
                     output.push(format!("{id}\n").as_bytes());
                 }
             }
-            Err(error) => drop(first_error.get_or_insert_with(|| at_line(line, &error))),
+            Err(error) => drop(first_error.get_or_insert((line, error))),
         }
     }
     printed = printed.and(output.flush().await);
-    let outcome = first_error.or(input_fault.take()).map_or(printed, |error| Err(error.into()));
-    outcome
-        .map_err(|failure| failure.after(format_args!("{} already sent", counted(sent, "event"))))
+    let mut so_far = format!("{} already sent", counted(sent, "event"));
+    let Some((line, error)) = first_error else {
+        let outcome = input_fault.take().map_or(printed, |error| Err(error.into()));
+        return outcome.map_err(|failure| failure.after(so_far));
+    };
+    if sent_later > 0 {
+        so_far += &format!(", {sent_later} of them from later lines");
+    }
+    let failure = Failure::from(at_line(line, &error));
+    Err(failure.after(format_args!("{so_far}; resume with --from-line {line}")))
 }
 
 /// Reads on a thread of its own, a little ahead of the broker.

@@ -23,6 +23,9 @@ pub struct Emit {
     /// JSON Lines or concatenated JSON to emit in order; - is standard input
     #[arg(long, value_name = "PATH", conflicts_with = "json")]
     file: Option<PathBuf>,
+    /// Skip the values that begin before this line, to resume a run that failed
+    #[arg(long, value_name = "LINE", requires = "file")]
+    from_line: Option<u64>,
     /// Events with one key are handled one at a time, in order
     #[arg(long)]
     key: Option<String>,
@@ -33,7 +36,7 @@ pub struct Emit {
 
 impl Emit {
     pub async fn run(self, broker: &Broker) -> Outcome {
-        let Self { message, file, key, key_field } = self;
+        let Self { message, file, from_line, key, key_field } = self;
         let (subject, headers, payload) =
             (message.subject()?, message.headers()?, message.payload()?);
         let input = file.map(|path| file::open(&path, broker.max_message_size)).transpose()?;
@@ -41,7 +44,7 @@ impl Emit {
             let (client, key) = (message.addressed(client), key.map(Bytes::from));
             let template = Template { client, subject, headers, key, key_field };
             match input {
-                Some(values) => file::emit_each(values, &template).await,
+                Some(values) => file::emit_each(values, from_line.unwrap_or(1), &template).await,
                 None => {
                     Output::print(format!("{}\n", template.event(payload)?.await?).as_bytes()).await
                 }

@@ -74,3 +74,31 @@ fn the_whole_file_is_emitted_though_nobody_reads_the_ids() {
     let lines = site.run("listen count.up --service audit --count 10000");
     assert_eq!(column(&lines, "data").last(), Some(&json!(9999)));
 }
+
+#[test]
+fn a_run_that_fills_redis_is_resumed_with_nothing_skipped_repeated_or_out_of_order() {
+    const LINES: u64 = 12_000;
+    let site = Site::on_redis();
+    let line = |n| format!("{}\n", json!({"n": n, "k": n % 100, "text": "x".repeat(500)}));
+    std::fs::write(site.path("orders"), String::from_iter((0..LINES).map(line))).unwrap();
+    let emit = "emit order.created --file orders --key-field k --from-line";
+    let mut from_line = 1;
+    for limit in ["4mb", "5mb", "6mb", "7mb"] {
+        site.redis().cli(["CONFIG", "SET", "maxmemory", limit]);
+        let run = site.spawn(&format!("{emit} {from_line}"), &[]);
+        fails(&run, 1, "already sent; resume with --from-line ");
+        from_line += run.stdout().lines().count();
+        assert!(run.stderr().trim_end().ends_with(&format!(" {from_line}")), "{}", run.stderr());
+    }
+    site.redis().cli(["CONFIG", "SET", "maxmemory", "0"]);
+    site.run(&format!("{emit} {from_line}"));
+
+    let lines = site.run(&format!("listen order.* --service audit --count {LINES}"));
+    let mut next_of_key = Vec::from_iter(0..100);
+    for event in column(&lines, "data") {
+        let next = &mut next_of_key[event["k"].as_u64().unwrap() as usize];
+        assert_eq!(event["n"], *next);
+        *next += 100;
+    }
+    assert_eq!(site.status_of("audit")["backlog"], 0);
+}
