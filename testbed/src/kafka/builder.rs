@@ -1,15 +1,11 @@
 use std::path::PathBuf;
 
+use super::storage::{self, SCRAM_MECHANISMS};
 use super::{Kafka, jvm};
 use crate::scratch::Scratch;
 use crate::server::Server;
 use crate::tls::Certificates;
-use crate::{Port, Proxy, program};
-
-const CLUSTER_ID: &str = "cG9zdHJvYWQtdGVzdGJlZA";
-const PROPERTIES_FILE: &str = "server.properties";
-const DATA_DIRECTORY: &str = "data";
-const SCRAM_MECHANISMS: [&str; 2] = ["SCRAM-SHA-256", "SCRAM-SHA-512"];
+use crate::{Port, Proxy};
 
 /// The settings of a private [`Kafka`].
 #[derive(Debug, Default)]
@@ -68,8 +64,7 @@ impl KafkaBuilder {
                 "listeners=CLIENT://{client},DIRECT://{direct},CONTROLLER://{controller}\n\
                  advertised.listeners=CLIENT://{advertised},DIRECT://{direct}\n\
                  listener.security.protocol.map=CLIENT:{protocol},DIRECT:PLAINTEXT,CONTROLLER:PLAINTEXT\n\
-                 controller.quorum.voters=1@{controller}\n\
-                 log.dirs={DATA_DIRECTORY}\n"
+                 controller.quorum.voters=1@{controller}\n"
             ),
             &certificates
                 .as_ref()
@@ -77,15 +72,11 @@ impl KafkaBuilder {
                 .unwrap_or_default(),
             &self.properties,
         ];
-        scratch.write(PROPERTIES_FILE, properties.concat());
-        format_storage(&scratch, self.sasl_ssl);
+        storage::configure(&scratch, &properties.concat());
+        storage::format(&scratch, self.sasl_ssl);
 
-        let mut command = jvm::command(
-            if self.full_speed { jvm::FULL_SPEED } else { jvm::QUICK_START },
-            "kafka.Kafka",
-        );
-        command.arg(PROPERTIES_FILE).current_dir(scratch.path());
-        let server = Server::start(command, "Kafka Server started");
+        let tuning = if self.full_speed { jvm::FULL_SPEED } else { jvm::QUICK_START };
+        let server = storage::run_broker(&scratch, tuning);
         let node = Node {
             server,
             proxy,
@@ -109,26 +100,9 @@ pub(super) struct Node {
 
 impl Node {
     pub(super) fn erase(&self) {
-        std::fs::remove_dir_all(self.scratch.path().join(DATA_DIRECTORY))
-            .expect("remove Kafka's data");
-        format_storage(&self.scratch, self.ca.is_some());
+        storage::erase(&self.scratch);
+        storage::format(&self.scratch, self.ca.is_some());
     }
-}
-
-fn format_storage(scratch: &Scratch, with_user: bool) {
-    let mut command = jvm::command(jvm::QUICK_START, "kafka.tools.StorageTool");
-    command
-        .args(["format", "--cluster-id", CLUSTER_ID, "--config", PROPERTIES_FILE])
-        .current_dir(scratch.path());
-    if with_user {
-        for mechanism in SCRAM_MECHANISMS {
-            command.args([
-                "--add-scram",
-                &format!("{mechanism}=[name={},password={}]", Kafka::USER, Kafka::PASSWORD),
-            ]);
-        }
-    }
-    program::run(&mut command);
 }
 
 fn security_properties(scratch: &Scratch, certificates: &Certificates) -> String {

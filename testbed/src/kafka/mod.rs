@@ -1,11 +1,14 @@
 mod builder;
+mod cluster;
 mod jvm;
+mod storage;
 
 use std::path::Path;
 use std::sync::LazyLock;
 
 pub use builder::KafkaBuilder;
 use builder::Node;
+pub use cluster::{KafkaCluster, KafkaNode};
 
 use crate::server::Server;
 use crate::{Proxy, program};
@@ -33,13 +36,15 @@ impl Kafka {
     pub fn shared() -> &'static Self {
         static SHARED: LazyLock<Kafka> =
             LazyLock::new(|| match std::env::var(Kafka::SHARED_URL_VARIABLE) {
-                Ok(url) => {
-                    let address = url.trim_start_matches("kafka://").to_owned();
-                    Kafka { direct_address: address.clone(), address, node: None }
-                }
+                Ok(url) => Kafka::at(url.trim_start_matches("kafka://")),
                 Err(_) => Kafka::builder().long_lived().start(),
             });
         &SHARED
+    }
+
+    /// A broker or cluster that something else runs, at `HOST:PORT[,HOST:PORT…]`. It has no fault controls.
+    pub fn at(address: &str) -> Self {
+        Self { address: address.into(), direct_address: address.into(), node: None }
     }
 
     /// Starts a private broker.
