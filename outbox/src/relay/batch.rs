@@ -4,7 +4,10 @@ use bytes::Bytes;
 use postroad_core::{Envelope, Error, ErrorKind, Headers, Outlet, Result, Subject, check_name};
 use sqlx::{Decode, Postgres, Row as _, postgres::PgRow};
 
-use super::news::{Lane, Snapshot, Span};
+use super::{
+    news::{Lane, Snapshot, Span},
+    sequence,
+};
 use crate::{
     emit::check_id,
     headers,
@@ -42,6 +45,12 @@ pub(super) async fn read(
     let (mut rows, large) = loop {
         let waiting = format!("{} AND {}", lane.rows(span), snapshot.rows());
         let mut rows = select(database, &waiting, SMALL_ROW).await?;
+        // From here on a row is known by its `seq` alone, so a twin would be deleted unsent.
+        if rows.windows(2).any(|pair| pair[0].seq == pair[1].seq) {
+            sequence::renumber(database, lane).await?;
+            return Ok(Vec::new());
+        }
+        rows.truncate(MAX_ROWS);
         let mut total = 0;
         rows.retain(|row| {
             let has_room = total < MAX_BYTES;
@@ -50,7 +59,7 @@ pub(super) async fn read(
         });
         let is_large = |row: &&Selected| (SMALL_ROW + 1..=largest).contains(&row.size);
         let seqs = rows.iter().filter(is_large).map(|row| row.seq);
-        let Some(those) = exactly(lane, seqs.clone()) else { break (rows, Vec::new()) };
+        let Some(those) = exactly(lane, snapshot, seqs.clone()) else { break (rows, Vec::new()) };
         let large = select(database, &those, largest).await?;
         // Unless another relay has taken some meanwhile.
         if large.len() == seqs.count() {
@@ -82,7 +91,8 @@ struct Selected {
     columns: PgRow,
 }
 
-/// The first rows that meet `condition`. The content of those above `largest` stays on the server.
+/// The first rows that meet `condition`: a batch, and one more that could be a twin of its last.
+/// The content of those above `largest` stays on the server.
 async fn select(database: &Connections, condition: &str, largest: usize) -> Result<Vec<Selected>> {
     // `octet_length` does not load a large value.
     let size = CONTENT.map(|column| format!("coalesce(octet_length({column}), 0)")).join(" + ");
@@ -92,7 +102,7 @@ async fn select(database: &Connections, condition: &str, largest: usize) -> Resu
          SELECT {}, seq, size, least(greatest(date_part('epoch', created_at) * 1000, 0), 9e15)::bigint
          FROM (
              SELECT {}, seq, created_at, {size} AS size FROM postroad_outbox
-             WHERE {condition} ORDER BY seq LIMIT {MAX_ROWS}
+             WHERE {condition} ORDER BY seq LIMIT {MAX_ROWS} + 1
          ) AS first ORDER BY seq",
         sql::list(content),
         sql::list(CONTENT),
@@ -142,14 +152,15 @@ fn get<'r, T: Decode<'r, Postgres>>(row: &'r PgRow, column: usize) -> Result<T> 
 pub(super) async fn settle(
     database: &Connections,
     lane: &Lane,
+    snapshot: &Snapshot,
     sent: impl Iterator<Item = i64> + Clone,
     parked: &[(i64, Error)],
 ) -> Result<()> {
     let mut changes = String::new();
-    if let Some(rows) = exactly(lane, sent) {
+    if let Some(rows) = exactly(lane, snapshot, sent) {
         changes += &format!("DELETE FROM postroad_outbox WHERE {rows};");
     }
-    if let Some(rows) = exactly(lane, parked.iter().map(|(seq, _)| *seq)) {
+    if let Some(rows) = exactly(lane, snapshot, parked.iter().map(|(seq, _)| *seq)) {
         let reason = |(seq, error): &(i64, Error)| {
             format!("WHEN {seq} THEN {} ", Literal(&error.to_string()))
         };
@@ -165,12 +176,18 @@ pub(super) async fn settle(
     Ok(())
 }
 
-/// The condition of just these rows. The `+ 0` makes it one scan of the index, not one for each.
-fn exactly(lane: &Lane, seqs: impl Iterator<Item = i64> + Clone) -> Option<String> {
+/// The condition of just these rows, of those that were committed by `snapshot`.
+fn exactly(
+    lane: &Lane,
+    snapshot: &Snapshot,
+    seqs: impl Iterator<Item = i64> + Clone,
+) -> Option<String> {
     let span = Span { first: seqs.clone().min()?, last: seqs.clone().max()? };
+    let rows = format!("{} AND {}", lane.rows(span), snapshot.rows());
     let has_no_gap = seqs.clone().count() as u64 > span.last.abs_diff(span.first);
     if has_no_gap {
-        return Some(lane.rows(span));
+        return Some(rows);
     }
-    Some(format!("{} AND seq + 0 = ANY ('{{{}}}'::bigint[])", lane.rows(span), sql::list(seqs)))
+    // The `+ 0` makes it one scan of the index, not one for each.
+    Some(format!("{rows} AND seq + 0 = ANY ('{{{}}}'::bigint[])", sql::list(seqs)))
 }

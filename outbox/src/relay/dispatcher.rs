@@ -17,6 +17,7 @@ use super::{
     leases::Leases,
     news::{self, Lane, Lookout, Span},
     pass::Pass,
+    sequence,
 };
 use crate::sql::{self, Connections};
 
@@ -52,6 +53,8 @@ pub(super) struct Dispatcher {
 struct Work {
     /// Where rows wait that no pass has.
     waiting: Option<Span>,
+    /// The highest `seq` of the rows that were found last.
+    highest: i64,
     confirmed: BTreeMap<i64, MessageId>,
     aside: Aside,
     has_pass: bool,
@@ -158,7 +161,16 @@ impl Dispatcher {
                 self.leases.want(&lane);
             }
             if let Some(span) = span.filter(|_| self.leases.term(&lane).is_some()) {
+                // Rows that come in below others that wait are mostly just late commits.
+                let is_below = self.lanes.get(&lane).is_some_and(|work| span.first <= work.highest);
+                if (span.is_open_ended() || is_below)
+                    && sequence::mend_if_behind(&self.database, &lane, span).await?
+                {
+                    // The next look finds the rows again.
+                    continue;
+                }
                 let work = self.lanes.entry(lane).or_insert_with(Work::new);
+                work.highest = span.last;
                 work.waiting = Some(span.cover(work.waiting));
                 self.last_activity = Some(Instant::now());
             }
@@ -277,6 +289,14 @@ impl Dispatcher {
 impl Work {
     fn new() -> Self {
         let (waiting, confirmed, aside, has_pass, failures) = Default::default();
-        Self { waiting, confirmed, aside, has_pass, failures, turn: Instant::now() }
+        Self {
+            waiting,
+            highest: i64::MIN,
+            confirmed,
+            aside,
+            has_pass,
+            failures,
+            turn: Instant::now(),
+        }
     }
 }

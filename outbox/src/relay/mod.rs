@@ -12,6 +12,7 @@ mod leases;
 mod news;
 mod pass;
 mod publish;
+mod sequence;
 
 use std::{fmt, sync::Arc, time::Duration};
 

@@ -55,6 +55,11 @@ impl Span {
         Self { first: self.first.min(other.first), last: self.last.max(other.last) }
     }
 
+    /// Whether it comes from a look at the whole table, which tells only where the rows begin.
+    pub fn is_open_ended(self) -> bool {
+        self.last == i64::MAX
+    }
+
     /// What is left after `seq`.
     pub fn after(self, seq: i64) -> Option<Self> {
         (seq < self.last).then(|| Self { first: seq + 1, ..self })

@@ -112,7 +112,7 @@ impl Pass {
 
     async fn settle(&self, Outcome { sent, parked, .. }: &Outcome) -> Result<()> {
         let sent = sent.iter().map(|(seq, _)| *seq);
-        batch::settle(&self.shared.connections, &self.lane, sent, parked).await?;
+        batch::settle(&self.shared.connections, &self.lane, &self.snapshot, sent, parked).await?;
         if let Some((_, reason)) = parked.first() {
             let (service, rows) = (&self.lane.service, parked.len());
             tracing::error!(service, rows, "parked rows of the outbox, the first for {reason}");

@@ -5,4 +5,5 @@ mod failures;
 mod inbox;
 mod relaying;
 mod schema;
+mod sequence;
 mod support;
