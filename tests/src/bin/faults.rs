@@ -2,7 +2,11 @@
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{
+    CommandFactory, Parser,
+    builder::{PossibleValuesParser, TypedValueParser},
+    error::ErrorKind,
+};
 use postroad_tests::faults::{
     self, BrokerKind, Plan, actor,
     measure::{self, Case},
@@ -21,6 +25,7 @@ enum Command {
     },
     /// Measures how soon work moves and traffic resumes
     Recovery {
+        #[arg(value_parser = one_node())]
         broker: BrokerKind,
         /// How often to measure each
         #[arg(long, default_value_t = 3)]
@@ -28,12 +33,19 @@ enum Command {
     },
     /// Measures what ten times the usual size costs
     Scale {
+        #[arg(value_parser = one_node())]
         broker: BrokerKind,
         #[arg(default_values = ["usual", "routes", "replicas", "keys", "retries"])]
         cases: Vec<Case>,
     },
     #[command(hide = true)]
     Actor { script: String },
+}
+
+/// Measurements restart the whole broker, and read the processor time of one process.
+fn one_node() -> impl TypedValueParser<Value = BrokerKind> {
+    PossibleValuesParser::new(["redis", "kafka"])
+        .map(|name| if name == "redis" { BrokerKind::Redis } else { BrokerKind::Kafka })
 }
 
 #[tokio::main(worker_threads = 2)]
@@ -48,6 +60,9 @@ async fn main() -> ExitCode {
     }
     match command {
         Command::Run { plan, keep } => {
+            if let Err(mistake) = plan.check() {
+                Command::command().error(ErrorKind::ValueValidation, mistake).exit();
+            }
             let (report, mut stage) = faults::run(&program, &plan).await;
             if keep && report.violations.is_empty() {
                 stage.keep();

@@ -36,6 +36,8 @@ pub enum Kind {
     Row,
     /// Calls.
     Call,
+    /// Events that billing has no handler for after a rollback. Their keys promise no order.
+    Reversal,
 }
 
 /// Names a message by its lane, which sends in order, and its place there.
@@ -69,11 +71,11 @@ impl Tag {
 
     /// What its lane sends.
     pub fn kind(self) -> Kind {
-        let kinds = [Kind::Keyed, Kind::Unkeyed, Kind::Row, Kind::Call];
+        let kinds = [Kind::Keyed, Kind::Unkeyed, Kind::Row, Kind::Call, Kind::Reversal];
         kinds[(self.0 / Self::PLACES / 1000 % 10) as usize]
     }
 
-    /// Its key, if it has one.
+    /// Its key, if it has one whose order must hold.
     pub fn key(self) -> Option<u64> {
         matches!(self.kind(), Kind::Keyed | Kind::Row).then_some(self.0 / Self::PLACES)
     }
@@ -105,6 +107,8 @@ pub enum Fact {
     Spawned(ActorId, Role),
     /// It is about to get SIGKILL.
     Killed(ActorId),
+    /// It has died of that.
+    Gone(ActorId),
     /// It is about to get SIGSTOP.
     Frozen(ActorId),
     /// It has had SIGCONT.
@@ -113,6 +117,14 @@ pub enum Fact {
     Crashed(ActorId),
     /// The writer's runtime has stood still for so long.
     Stalled(Millis),
+    /// Whether the writer is now ready and names no stall. It is not while it starts.
+    Healthy(bool),
+    /// The writer has counted a loss of data.
+    LossReported,
+    /// The writer has had SIGTERM, and reports its health no more.
+    Stopping,
+    /// Whether billing is sure to have a replica with the pattern of reversals from now on.
+    PatternRuns(bool),
     /// A fault is about to begin.
     Fault(Fault),
     /// Nothing more is done to keep it up.

@@ -7,6 +7,7 @@ pub mod actor;
 mod broker;
 mod checker;
 pub mod history;
+mod inflict;
 pub mod measure;
 mod run;
 mod schedule;

@@ -60,6 +60,11 @@ impl Stage {
         }
     }
 
+    /// The namespace that its processes share.
+    pub fn namespace(&self) -> &str {
+        &self.namespace
+    }
+
     /// Starts a process, and does not wait for it.
     pub fn spawn(&mut self, role: Role, url: &str) -> Actor {
         self.last_actor += 1;
@@ -164,6 +169,7 @@ impl Actor {
     pub fn kill(&self) {
         self.recorder.record(Fact::Killed(self.id));
         self.process.kill();
+        self.recorder.record(Fact::Gone(self.id));
     }
 
     /// Sends SIGSTOP.

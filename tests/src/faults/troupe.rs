@@ -2,13 +2,16 @@
 
 use super::{
     Actor, Broker, Stage,
-    actor::Role,
+    actor::{Role, Version},
     history::{ActorId, Fact},
 };
 
+/// The route of the processes that only send. Replicas get the others, if the broker has more.
+pub(super) const SENDERS_ROUTE: usize = 0;
+
 pub(super) struct Troupe<'a> {
     stage: &'a mut Stage,
-    urls: [String; 2],
+    broker: &'a Broker,
     members: Vec<Member>,
     /// Those that were sent SIGTERM.
     leaving: Vec<Actor>,
@@ -17,13 +20,13 @@ pub(super) struct Troupe<'a> {
 struct Member {
     actor: Actor,
     role: Role,
-    is_proxied: bool,
+    /// `None` if it reaches the broker directly.
+    route: Option<usize>,
 }
 
 impl<'a> Troupe<'a> {
-    pub fn new(stage: &'a mut Stage, broker: &Broker) -> Self {
-        let urls = [broker.url(), broker.proxied_url()];
-        Self { stage, urls, members: Vec::new(), leaving: Vec::new() }
+    pub fn new(stage: &'a mut Stage, broker: &'a Broker) -> Self {
+        Self { stage, broker, members: Vec::new(), leaving: Vec::new() }
     }
 
     pub fn stage(&self) -> &Stage {
@@ -38,12 +41,50 @@ impl<'a> Troupe<'a> {
         self.playing(role).count()
     }
 
-    /// Starts a process, behind the proxy unless most of its role are.
+    /// Starts a process, behind proxies unless most of its role are.
     pub fn add(&mut self, role: Role) {
-        let proxied = self.playing(role).filter(|member| member.is_proxied).count();
+        let proxied = self.playing(role).filter(|member| member.route.is_some()).count();
         let is_proxied = 2 * proxied <= self.count(role);
-        let actor = self.stage.spawn(role, &self.urls[usize::from(is_proxied)]);
-        self.members.push(Member { actor, role, is_proxied });
+        self.spawn(role, is_proxied.then(|| self.least_used_route(role)));
+    }
+
+    fn least_used_route(&self, role: Role) -> usize {
+        if !Role::SERVICES.contains(&role) {
+            return SENDERS_ROUTE;
+        }
+        let users = |&route: &usize| self.members.iter().filter(|m| m.route == Some(route)).count();
+        (SENDERS_ROUTE + 1..self.broker.routes()).min_by_key(users).unwrap_or(SENDERS_ROUTE)
+    }
+
+    fn spawn(&mut self, role: Role, route: Option<usize>) -> ActorId {
+        let url = route.map_or_else(|| self.broker.url(), |route| self.broker.proxied_url(route));
+        let actor = self.stage.spawn(role, &url);
+        let id = actor.id;
+        self.members.push(Member { actor, role, route });
+        id
+    }
+
+    /// The route of one of the service's replicas, unless all reach the broker directly.
+    pub fn a_route_of(&self, service: Role) -> Option<usize> {
+        self.playing(service).find_map(|member| member.route)
+    }
+
+    /// Replaces the replicas of each service one by one. An old one stops once its successor is ready.
+    pub fn roll_out(&mut self, version: Version) {
+        self.stage.setup.version = version;
+        let mut old = Role::SERVICES.map(|service| -> Vec<_> {
+            self.playing(service).map(|member| (member.actor.id, service, member.route)).collect()
+        });
+        while old.iter().any(|replicas| !replicas.is_empty()) {
+            let mut successions = Vec::new();
+            for (id, service, route) in old.iter_mut().filter_map(Vec::pop) {
+                successions.push((id, self.spawn(service, route)));
+            }
+            for (id, successor) in successions {
+                self.actor(successor).wait_until_ready();
+                self.stop(id);
+            }
+        }
     }
 
     pub fn wait_until_ready(&self) {

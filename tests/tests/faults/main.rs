@@ -2,6 +2,7 @@
 
 mod planted;
 mod processes;
+mod round;
 mod schedule;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_faults");

@@ -3,17 +3,25 @@
 use std::sync::LazyLock;
 
 use postroad_tests::faults::{
-    BrokerKind, Checker, Plan, Violation,
+    BrokerKind, Checker, Fault, Plan, Violation,
     actor::Role,
-    history::{ActorId, End, Entry, Fact, Kind, Tag},
+    history::{ActorId, End, Entry, Fact, Kind, Millis, Tag},
     run,
 };
 
 /// A run with no faults, which passes.
 static CLEAN: LazyLock<Vec<Entry>> = LazyLock::new(|| {
     let broker = BrokerKind::Redis;
-    let plan =
-        Plan { broker, seed: 1, faults: 0, events: 3000, rate: 1500, lease: 10_000, pause: 100 };
+    let plan = Plan {
+        broker,
+        seed: 1,
+        faults: 0,
+        events: 3000,
+        rate: 1500,
+        lease: Some(10_000),
+        pause: 100,
+        only: Vec::new(),
+    };
     let runtime = tokio::runtime::Runtime::new().expect("a runtime");
     let (report, stage) = runtime.block_on(run(crate::PROGRAM.as_ref(), &plan));
     assert!(report.violations.is_empty(), "{report}");
@@ -63,7 +71,7 @@ fn violations_after(plant: impl FnOnce(&mut Vec<Entry>)) -> Vec<Violation> {
 
 #[test]
 fn a_loss_in_one_service() {
-    for kind in [Kind::Keyed, Kind::Unkeyed, Kind::Row] {
+    for kind in [Kind::Keyed, Kind::Unkeyed, Kind::Row, Kind::Reversal] {
         let [tag, _] = neighbours(kind);
         let found = violations_after(|history| {
             runs(tag).into_iter().rev().for_each(|line| _ = history.remove(line));
@@ -149,4 +157,87 @@ fn an_event_left_pending() {
     let line = position(Fact::Pending(Role::Billing, 0));
     let found = violations_after(|history| history[line].fact = Fact::Pending(Role::Billing, 1));
     assert_eq!(found, [Violation::Pending(Role::Billing, 1)]);
+}
+
+/// What is recorded during a standstill: how many seconds into it, by whom, and what.
+type Meanwhile = (u64, ActorId, Fact);
+
+/// Adds an event that billing handles at once, and shipping only after `seconds`. Returns how long
+/// the checker says that it waited in silence, if it objects.
+fn silence_found(kind: Kind, seconds: u64, meanwhile: &[Meanwhile]) -> Option<Millis> {
+    let tag = Tag::first(0, kind, 0);
+    let [billing, shipping] = Role::SERVICES.map(|service| replicas_of(service)[0]);
+    let run = |at, replica| {
+        [Fact::Started(tag, 1), Fact::Ended(tag, End::Handled)].map(|fact| (at, replica, fact))
+    };
+    let mut planted = vec![(0, 0, Fact::Confirmed(tag))];
+    if kind == Kind::Row {
+        planted.extend([(0, 0, Fact::Committed(tag)), (0, 0, Fact::Effect(tag))]);
+    }
+    planted.extend(run(0, billing).iter().chain(meanwhile).chain(&run(seconds, shipping)));
+    let began = CLEAN.last().expect("a history").at;
+    let entry = |(after, actor, fact): Meanwhile| Entry { at: began + after * 1000, actor, fact };
+    match violations_after(|history| history.extend(planted.into_iter().map(entry)))[..] {
+        [] => None,
+        [Violation::SilentStall { service: Role::Shipping, tag: found, since, silence }] => {
+            assert_eq!((found, since), (tag, began));
+            Some(silence)
+        }
+        ref others => panic!("{others:?}"),
+    }
+}
+
+#[test]
+fn work_that_stands_still_while_all_seems_well() {
+    for kind in [Kind::Keyed, Kind::Unkeyed, Kind::Row, Kind::Reversal] {
+        assert_eq!(silence_found(kind, 30, &[]), Some(30_000));
+        assert_eq!(silence_found(kind, 29, &[]), None);
+    }
+}
+
+#[test]
+fn only_older_events_show_that_a_backlog_moves() {
+    let other = Tag::first(0, Kind::Unkeyed, 1);
+    let [billing, shipping] = Role::SERVICES.map(|service| replicas_of(service)[0]);
+    let confirmed_after = |seconds| {
+        let handled = Fact::Ended(other, End::Handled);
+        [(seconds, 0, Fact::Confirmed(other)), (seconds, billing, handled), (25, shipping, handled)]
+    };
+    assert_eq!(silence_found(Kind::Keyed, 50, &confirmed_after(0)), None);
+    assert_eq!(silence_found(Kind::Keyed, 50, &confirmed_after(1)), Some(50_000));
+}
+
+#[test]
+fn a_standstill_is_excused_only_while_its_own_service_reports_a_problem() {
+    let problem = |role, from, until| {
+        let process = replicas_of(role)[1];
+        [(from, process, Fact::Healthy(false)), (until, process, Fact::Healthy(true))]
+    };
+    assert_eq!(silence_found(Kind::Keyed, 60, &problem(Role::Shipping, 5, 55)), None);
+    assert_eq!(silence_found(Kind::Keyed, 60, &problem(Role::Shipping, 25, 35)), Some(50_000));
+    assert_eq!(silence_found(Kind::Keyed, 60, &problem(Role::Billing, 5, 55)), Some(60_000));
+    assert_eq!(silence_found(Kind::Keyed, 60, &problem(Role::Teller, 5, 55)), Some(60_000));
+    assert_eq!(silence_found(Kind::Row, 60, &problem(Role::Teller, 5, 55)), None);
+
+    let replica = replicas_of(Role::Shipping)[1];
+    let died_unhealthy = [(0, replica, Fact::Healthy(false)), (5, 0, Fact::Gone(replica))];
+    assert_eq!(silence_found(Kind::Keyed, 60, &died_unhealthy), Some(55_000));
+}
+
+#[test]
+fn an_eviction_excuses_only_earlier_losses_and_must_be_reported() {
+    let [tag, _] = neighbours(Kind::Keyed);
+    let confirmed_at = CLEAN[position(Fact::Confirmed(tag))].at;
+    let found = |fault, at, is_reported: bool| {
+        violations_after(|history| {
+            runs(tag).into_iter().rev().for_each(|line| _ = history.remove(line));
+            history.push(Entry { at, actor: 0, fact: Fact::Lifted(fault) });
+            history.extend(is_reported.then_some(Entry { at, actor: 1, fact: Fact::LossReported }));
+        })
+    };
+    let lost = [Violation::Lost(Role::Shipping, tag)];
+    assert_eq!(found(Fault::FullAllkeysLru, confirmed_at, true), []);
+    assert_eq!(found(Fault::FullAllkeysLru, confirmed_at, false), [Violation::SilentEviction]);
+    assert_eq!(found(Fault::FullAllkeysLru, confirmed_at - 1, true), lost);
+    assert_eq!(found(Fault::FullVolatileLru, confirmed_at, true), lost);
 }

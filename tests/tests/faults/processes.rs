@@ -58,9 +58,9 @@ fn handled(entry: &Entry) -> Option<Tag> {
     if let Fact::Ended(tag, End::Handled) = entry.fact { Some(tag) } else { None }
 }
 
-fn facts_of(stage: &Stage, actor: &Actor) -> Vec<Fact> {
+fn runs_of(stage: &Stage, actor: &Actor) -> Vec<Fact> {
     let facts = stage.history().filter(|entry| entry.actor == actor.id).map(|entry| entry.fact);
-    facts.filter(|fact| !matches!(fact, Fact::Stalled(_))).collect()
+    facts.filter(|fact| matches!(fact, Fact::Started(..) | Fact::Ended(..))).collect()
 }
 
 async fn until_started(stage: &Stage, actor: &Actor, tags: impl IntoIterator<Item = Tag>) {
@@ -83,7 +83,7 @@ async fn a_killed_replicas_work_goes_to_the_survivor(url: &str) {
     let (app, producer) = (stage.connect(url).await, stage.start(Role::Producer, url));
     // Events that it cannot finish, so that it is sure to die with work in hand.
     let mut held = Vec::new();
-    while !facts_of(&stage, &doomed)
+    while !runs_of(&stage, &doomed)
         .iter()
         .any(|f| matches!(f, Fact::Started(t, _) if held.contains(t)))
     {
@@ -144,14 +144,14 @@ async fn sigterm_finishes_a_short_handler_and_releases_a_long_one(url: &str) {
     first.process.terminate();
     assert!(first.process.wait().success(), "{}", first.process.output());
     let ends = [Fact::Ended(short, End::Handled), Fact::Ended(long, End::Cancelled)];
-    assert_eq!(facts_of(&stage, &first)[2..], ends);
+    assert_eq!(runs_of(&stage, &first)[2..], ends);
 
     let second = stage.start(Role::Billing, url);
     stage.open_gate(&second);
     let moved = [short.after(1), long];
     stage.until_each("the follow-up and the long one are handled", moved, handled).await;
     until_settled(&app).await;
-    let mut starts = facts_of(&stage, &second);
+    let mut starts = runs_of(&stage, &second);
     starts.retain(|fact| matches!(fact, Fact::Started(..)));
     assert_eq!(starts.len(), 2, "something ran again: {starts:?}");
     assert!(starts.contains(&Fact::Started(long, 1)), "the stop cost an attempt: {starts:?}");
@@ -172,13 +172,13 @@ async fn a_frozen_owner_starts_and_settles_nothing_afterwards(url: &str) {
 
     // Its handler can now succeed, which under a lease would settle the event and start the next.
     stage.open_gate(&owner);
-    let before = facts_of(&stage, &owner);
+    let before = runs_of(&stage, &owner);
     owner.thaw();
-    eventually("its handler ends", || facts_of(&stage, &owner).len() > before.len()).await;
+    eventually("its handler ends", || runs_of(&stage, &owner).len() > before.len()).await;
     tokio::time::sleep(SHORT_LEASE / 2).await;
     heir.kill();
     stage.until_each("the key's other events are handled", behind, handled).await;
-    let next_start = facts_of(&stage, &owner)[before.len()..].iter().find_map(|fact| match fact {
+    let next_start = runs_of(&stage, &owner)[before.len()..].iter().find_map(|fact| match fact {
         Fact::Started(tag, _) => Some(*tag),
         _ => None,
     });

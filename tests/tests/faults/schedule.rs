@@ -1,22 +1,31 @@
-//! One round of every fault, under a light load.
+//! One round of every fault on each broker of one node.
 
-use postroad_tests::faults::{BrokerKind, Fault, Plan, run};
+use postroad_tests::faults::{BrokerKind, Fault, Plan};
 
-async fn keeps_every_guarantee(broker: BrokerKind) {
-    let faults = Fault::ROUND.len() as u64;
-    let plan = Plan { broker, seed: 1, faults, events: 3000, rate: 400, lease: 1500, pause: 600 };
-    let (report, _) = run(crate::PROGRAM.as_ref(), &plan).await;
-    assert!(report.violations.is_empty(), "{report}");
-    let work = [report.confirmed, report.rows, report.dead_letters, report.calls_answered];
-    assert!(!work.contains(&0), "some of the load never ran:\n{report}");
+use crate::round::{keeps_every_guarantee, one_round};
+
+async fn survives_a_round(broker: BrokerKind) {
+    let plan = Plan { events: 3000, ..one_round(broker, &Fault::round(broker)) };
+    let report = keeps_every_guarantee(plan).await;
+    assert!(report.dead_letters > 0, "no event failed for good:\n{report}");
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn on_redis() {
-    keeps_every_guarantee(BrokerKind::Redis).await;
+    survives_a_round(BrokerKind::Redis).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn on_kafka() {
-    keeps_every_guarantee(BrokerKind::Kafka).await;
+    survives_a_round(BrokerKind::Kafka).await;
+}
+
+/// Only what follows the last eviction is owed, so each policy has a run of its own.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn after_redis_has_evicted_its_streams() {
+    for fault in [Fault::FullAllkeysLru, Fault::FullAllkeysLfu, Fault::FullAllkeysRandom] {
+        let plan = Plan { pause: 4000, ..one_round(BrokerKind::Redis, &[fault]) };
+        let report = keeps_every_guarantee(plan).await;
+        assert!(report.losses_reported > 0, "nothing was evicted:\n{report}");
+    }
 }

@@ -33,7 +33,10 @@ pub(super) fn start(part: &Part, client: &Client, tasks: &mut JoinSet<()>) {
     };
     match (part.script.role, &part.outbox) {
         (Role::Producer, _) => {
-            for lane in lanes(Kind::Keyed, 100, 0.7).chain(lanes(Kind::Unkeyed, 20, 0.3)) {
+            let orders = lanes(Kind::Keyed, 100, 0.7).chain(lanes(Kind::Unkeyed, 20, 0.28));
+            // Without a database billing handles no transfers.
+            let reversals = lanes(Kind::Reversal, if part.outbox.is_some() { 2 } else { 0 }, 0.02);
+            for lane in orders.chain(reversals) {
                 tasks.spawn(lane.keep_emitting());
             }
         }

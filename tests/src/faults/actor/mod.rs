@@ -1,8 +1,10 @@
 //! What runs in the processes that the harness starts.
 
 mod counter;
+mod health;
 mod load;
 mod replica;
+mod version;
 
 use std::{
     fs::File,
@@ -17,8 +19,9 @@ use tokio::{sync::watch, task::JoinSet};
 use tracing_subscriber::EnvFilter;
 
 pub use counter::Routes;
+pub use version::Version;
 
-use super::history::{ActorId, Kind, Recorder, Tag};
+use super::history::{ActorId, Fact, Kind, Recorder, Tag};
 
 /// The subject of calls.
 pub const QUOTE: &str = "quote.ask";
@@ -89,12 +92,17 @@ impl Job {
     pub fn emit(self, client: &Client) -> Emit {
         let subject = match (self.tag.kind(), self.tag.place() % 2) {
             (Kind::Row, _) => "transfer.made",
+            (Kind::Reversal, _) => "transfer.reversed",
             (_, 0) => "order.placed",
             _ => "order.paid",
         };
         let emit = client.emit(subject, &self);
         match self.tag.key() {
             Some(key) => emit.key(key),
+            // Hand-overs are stored in one place with a key, and in another without.
+            None if self.tag.kind() == Kind::Reversal && self.tag.place() % 2 == 1 => {
+                emit.key(self.tag.0)
+            }
             None => emit,
         }
     }
@@ -115,12 +123,22 @@ pub struct Setup {
     pub database: Option<String>,
     /// The routes of a [`Role::Counter`].
     pub routes: Routes,
+    /// The handlers of the two services.
+    pub version: Version,
 }
 
 impl Default for Setup {
     fn default() -> Self {
         let Settings { lease, drain, .. } = Settings::default();
-        Self { lease, drain, seed: 0, rate: 500, database: None, routes: Routes::ONE }
+        Self {
+            lease,
+            drain,
+            seed: 0,
+            rate: 500,
+            database: None,
+            routes: Routes::ONE,
+            version: Version::PLAIN,
+        }
     }
 }
 
@@ -176,10 +194,15 @@ pub async fn play(script: Script) {
     };
     let mut tasks = JoinSet::new();
     load::start(&part, &app.client(), &mut tasks);
+    // It would add a timer to what is measured.
+    if script.role != Role::Counter {
+        tasks.spawn(health::report(app.monitor(), app.client(), part.recorder.clone()));
+    }
     println!("{READY} {}", app.client().outlet().expect("a transport").identity().replica);
     signal.await;
     stop.send_replace(true);
     tasks.shutdown().await;
+    part.recorder.record(Fact::Stopping);
     if let Err(error) = app.shutdown().await {
         tracing::warn!("the stop was not clean: {error}");
     }

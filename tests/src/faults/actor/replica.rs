@@ -7,28 +7,48 @@ use postroad::{
 };
 use tokio::time::{Instant, sleep};
 
-use super::{Act, Job, Part, QUOTE, Role};
+use super::{Act, Job, Part, QUOTE, Role, Version};
 use crate::faults::{
     history::{End, Fact, Recorder, Tag},
     stage::gate,
 };
 
+/// With the default ten, an event that always fails would hold its key for five minutes.
 const ATTEMPTS: u32 = 3;
-const BACKOFF: Backoff = Backoff::fixed(Duration::from_millis(50));
+/// The default would go on waiting long after the database is back.
+const DATABASE_BACKOFF: Backoff = Backoff::fixed(Duration::from_millis(50));
 
 pub(super) fn routes(part: &Part) -> Router {
-    let handler = || on_event.attempts(ATTEMPTS).backoff(BACKOFF);
-    let routes = match (part.script.role, &part.outbox) {
-        (Role::Shipping, _) => Router::new().event("*", handler()),
-        (_, outbox) => {
-            let routes = Router::new().event("order.*", handler()).request(QUOTE, quote);
-            outbox.iter().fold(routes, |routes, outbox| {
-                let book = outbox.once("book", book).concurrency(4);
-                routes.event("transfer.made", book.attempts(Attempts::Unlimited).backoff(BACKOFF))
-            })
+    let version = part.script.setup.version;
+    if part.script.role == Role::Shipping {
+        return handlers("*", version).with_state(part.clone());
+    }
+    let mut routes = handlers("order.*", version).request(QUOTE, quote);
+    if let Some(outbox) = &part.outbox {
+        let book = outbox.once("book", book).concurrency(4).attempts(Attempts::Unlimited);
+        routes = routes.event("transfer.made", book.backoff(DATABASE_BACKOFF));
+        if version.handles_reversals {
+            routes = routes.event("transfer.reversed", on_event.attempts(ATTEMPTS));
         }
-    };
+    }
     routes.with_state(part.clone())
+}
+
+/// The handlers that this version has on one pattern.
+fn handlers(pattern: &str, version: Version) -> Router<Part> {
+    let mut routes = Router::new();
+    for place in 0..version.handlers {
+        // A function would have a name, whatever the version.
+        let work = |part, context, client, job| on_event(part, context, client, job);
+        routes = if place != version.worker {
+            routes.event(pattern, async || {})
+        } else if version.is_named {
+            routes.event(pattern, work.named("work").attempts(ATTEMPTS))
+        } else {
+            routes.event(pattern, work.attempts(ATTEMPTS))
+        };
+    }
+    routes
 }
 
 /// A handler's run, whose end is recorded even if it is cancelled.

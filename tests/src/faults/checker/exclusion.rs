@@ -30,6 +30,8 @@ impl Exclusion {
                 let since = self.frozen_since.remove(&id);
                 self.absences.extend(since.map(|since| (id, since..=at + WAKING)));
             }
+            // Leases went with the streams, so nothing could keep two replicas apart.
+            (Fact::Lifted(fault), _) if fault.deletes_streams() => self.overlaps.clear(),
             (Fact::Stalled(millis), _) => {
                 self.absences.push((actor, at.saturating_sub(millis)..=at + WAKING));
             }

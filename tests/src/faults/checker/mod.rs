@@ -2,6 +2,7 @@
 
 mod exclusion;
 mod report;
+mod standstill;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -13,6 +14,7 @@ use super::{
     history::{ActorId, End, Entry, Fact, Kind, Millis, Tag},
 };
 use exclusion::Exclusion;
+use standstill::{Finished, Standstills};
 
 /// A place in the history.
 type Line = u64;
@@ -26,6 +28,7 @@ pub struct Checker {
     lanes: BTreeMap<Tag, Vec<Event>>,
     served: HashSet<Tag>,
     exclusion: Exclusion,
+    standstills: Standstills,
     lifted: Vec<(Fault, Millis)>,
     /// What is known without looking back.
     report: Report,
@@ -51,7 +54,23 @@ struct Track {
     is_dead_letter: bool,
 }
 
+impl Event {
+    /// An emit that failed may be stored at any time, or never.
+    fn is_owed(&self) -> bool {
+        self.confirmed_at.is_some() || self.is_committed
+    }
+
+    /// Whether the broker may have held it when it last deleted streams.
+    fn may_be_evicted(&self, last_eviction: Option<Millis>) -> bool {
+        last_eviction.is_some_and(|end| self.confirmed_at.is_none_or(|at| at <= end))
+    }
+}
+
 impl Track {
+    fn is_lost(&self) -> bool {
+        self.successes == 0 && !self.is_dead_letter
+    }
+
     /// It became a dead letter though its handler did not ask for that: replicas died around it.
     fn is_convicted(&self) -> bool {
         self.is_dead_letter && !self.has_given_up
@@ -88,10 +107,12 @@ impl Checker {
         self.report.duration = entry.at;
         let (line, service) = (self.line, self.services.get(&entry.actor).copied());
         self.exclusion.read(entry, service);
+        self.standstills.read(entry);
         let place_of = |role| Role::SERVICES.iter().position(|&service| service == role);
         match (entry.fact, service) {
             (Fact::Spawned(id, role), _) => self.services.extend(place_of(role).map(|s| (id, s))),
             (Fact::Lifted(fault), _) => self.lifted.push((fault, entry.at)),
+            (Fact::LossReported, _) => self.report.losses_reported += 1,
             (Fact::Crashed(id), _) => self.report.violations.push(Violation::Crash(id)),
             (Fact::Pending(role, count @ 1..), _) => {
                 self.report.violations.push(Violation::Pending(role, count));
@@ -136,26 +157,52 @@ impl Checker {
     /// The verdict on all that was read.
     pub fn report(self) -> Report {
         let mut report = self.report;
+        let last_eviction = self.lifted.iter().rfind(|(fault, _)| fault.deletes_streams());
+        let last_eviction = last_eviction.map(|&(_, end)| end);
         for (&lane, events) in &self.lanes {
             let tagged =
                 || events.iter().enumerate().map(|(place, event)| (lane.after(place), event));
-            // An emit that failed may be stored at any time, or never.
-            let owed = || tagged().filter(|(_, e)| e.confirmed_at.is_some() || e.is_committed);
+            let (evictable, owed): (Vec<_>, Vec<_>) = tagged()
+                .filter(|(_, event)| event.is_owed())
+                .partition(|(_, event)| event.may_be_evicted(last_eviction));
             for (nth, service) in Role::SERVICES.into_iter().enumerate() {
-                let tracks = || owed().map(|(tag, event)| (tag, &event.tracks[nth]));
+                let tracks = || owed.iter().map(|&(tag, event)| (tag, &event.tracks[nth]));
                 check_delivery(service, tracks(), &mut report);
                 if lane.key().is_some() {
                     check_order(service, tracks(), &mut report);
                 }
+                let evicted = evictable.iter().filter(|(_, event)| event.tracks[nth].is_lost());
+                report.evicted += evicted.count() as u64;
             }
             if lane.kind() == Kind::Row {
-                check_effects(tagged(), &mut report);
+                check_effects(tagged(), last_eviction, &mut report);
             }
+        }
+        for (nth, service) in Role::SERVICES.into_iter().enumerate() {
+            self.standstills.check(service, finished_by(nth, &self.lanes), &mut report);
+        }
+        if report.evicted > 0 && report.losses_reported == 0 {
+            report.violations.push(Violation::SilentEviction);
         }
         self.exclusion.conclude(&mut report);
         report.recoveries = recoveries(self.lanes.values().flatten(), &self.lifted);
         report
     }
+}
+
+/// An event that was never finished is lost or a dead letter, and is judged as that.
+fn finished_by(service: usize, lanes: &BTreeMap<Tag, Vec<Event>>) -> Vec<Finished> {
+    let mut finished = Vec::new();
+    for (lane, events) in lanes {
+        for (place, event) in events.iter().enumerate() {
+            if let Some(confirmed_at) = event.confirmed_at
+                && let Some((_, finished_at)) = event.tracks[service].finish
+            {
+                finished.push(Finished { tag: lane.after(place), confirmed_at, finished_at });
+            }
+        }
+    }
+    finished
 }
 
 fn check_delivery<'a>(
@@ -167,7 +214,7 @@ fn check_delivery<'a>(
         report.duplicates += u64::from(track.successes.saturating_sub(1));
         report.dead_letters += u64::from(track.is_dead_letter);
         report.convictions += u64::from(track.is_convicted());
-        if track.successes == 0 && !track.is_dead_letter {
+        if track.is_lost() {
             report.violations.push(Violation::Lost(service, tag));
         }
     }
@@ -191,7 +238,11 @@ fn check_order<'a>(
 }
 
 /// Each committed row has one effect, in the order of its key, and no other row is ever seen.
-fn check_effects<'a>(rows: impl Iterator<Item = (Tag, &'a Event)>, report: &mut Report) {
+fn check_effects<'a>(
+    rows: impl Iterator<Item = (Tag, &'a Event)>,
+    last_eviction: Option<Millis>,
+    report: &mut Report,
+) {
     let mut previous: Option<(Tag, Line)> = None;
     for (tag, row) in rows {
         if !row.is_committed {
@@ -202,10 +253,11 @@ fn check_effects<'a>(rows: impl Iterator<Item = (Tag, &'a Event)>, report: &mut 
         }
         report.rows += 1;
         let [billing, _] = &row.tracks;
-        if row.effects > 1 || row.effects == 0 && !billing.is_dead_letter {
+        let is_excused = billing.is_dead_letter || row.may_be_evicted(last_eviction);
+        if row.effects > 1 || row.effects == 0 && !is_excused {
             report.violations.push(Violation::Effects(tag, row.effects));
         }
-        let Some(line) = row.first_effect.filter(|_| !billing.is_dead_letter) else { continue };
+        let Some(line) = row.first_effect.filter(|_| !is_excused) else { continue };
         if let Some((earlier, _)) = previous.replace((tag, line)).filter(|&(_, at)| at > line) {
             let service = Role::Billing;
             report.violations.push(Violation::Reordered { service, earlier, later: tag });

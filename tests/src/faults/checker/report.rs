@@ -26,6 +26,19 @@ pub enum Violation {
     },
     /// This event started while its key was running, and both replicas were live.
     Overlap(Tag, [ActorId; 2]),
+    /// A confirmed event stood still for 30 s or more in which health reported no problem.
+    SilentStall {
+        /// Where.
+        service: Role,
+        /// The event.
+        tag: Tag,
+        /// When it began to stand still.
+        since: Millis,
+        /// How much of the standstill no problem explains.
+        silence: Millis,
+    },
+    /// Redis evicted confirmed events, and no process counted a loss.
+    SilentEviction,
     /// A call got an answer that no handler gave to it.
     WrongReply {
         /// The call.
@@ -62,6 +75,14 @@ pub struct Report {
     pub convictions: u64,
     /// Keys that moved on while a process that stood still had a run open.
     pub frozen_overlaps: u64,
+    /// The longest that a confirmed event waited, with no older one finished meanwhile.
+    pub longest_standstill: Millis,
+    /// The most time within one standstill in which health reported no problem.
+    pub longest_silence: Millis,
+    /// Events and dead letters that Redis deleted under an `allkeys-*` policy, for each service.
+    pub evicted: u64,
+    /// How often a process counted a loss of data.
+    pub losses_reported: u64,
     /// Calls that got a handler's reply or error.
     pub calls_answered: u64,
     /// Calls that got neither.
@@ -83,6 +104,10 @@ impl fmt::Display for Report {
             ("dead letters", self.dead_letters),
             ("  blamed for deaths", self.convictions),
             ("runs open in a freeze", self.frozen_overlaps),
+            ("longest standstill, ms", self.longest_standstill),
+            ("  with no problem shown", self.longest_silence),
+            ("evicted by Redis", self.evicted),
+            ("losses reported", self.losses_reported),
             ("calls answered", self.calls_answered),
             ("calls unanswered", self.calls_unanswered),
             ("calls run again", self.calls_rerun),

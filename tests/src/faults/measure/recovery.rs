@@ -121,9 +121,9 @@ impl Scene {
 
     async fn restart_the_broker(&mut self, outage: Duration) -> Millis {
         let second = self.second_replica().await;
-        self.broker.kill();
+        self.broker.kill(0);
         sleep(outage).await;
-        self.broker.restart();
+        self.broker.restart(0);
         let (since, client) = (self.stage.recorder.now(), self.app.client());
         let tags = self.emit_to_every_key(Act::Succeed).await;
         let call = Tag::first(0, Kind::Call, 0);

@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 use crate::faults::{
     Actor, Broker, BrokerKind, Stage,
     actor::{Act, Role, Routes, Setup},
+    broker::redis_info,
     history::Fact,
 };
 
@@ -90,7 +91,7 @@ impl Scene {
     async fn set(program: &Path, kind: BrokerKind, routes: Routes, replicas: usize) -> Self {
         let broker = match kind {
             BrokerKind::Redis => Broker::redis(&[]),
-            BrokerKind::Kafka => Broker::start(kind),
+            _ => Broker::start(kind),
         };
         let mut stage = Stage::new(program, Setup { routes, ..Setup::default() });
         let started = Instant::now();
@@ -132,7 +133,7 @@ impl Scene {
     /// That of all replicas, and that of the broker.
     fn processor_times(&self) -> [Duration; 2] {
         let replicas = self.replicas.iter().map(|replica| processor_time(replica.process.pid()));
-        [replicas.sum(), processor_time(self.broker.pid())]
+        [replicas.sum(), processor_time(self.broker.pid(0))]
     }
 
     fn spent_since(&self, before: [Duration; 2]) -> [f64; 2] {
@@ -190,9 +191,7 @@ impl Scene {
             let replica = self.replicas[0].process.resident_bytes() as f64 / 1e6;
             print!("  minute {minute}: {replica:.1} MB in the replica");
             if let Broker::Redis(redis) = &self.broker {
-                let info = redis.0.cli(["INFO", "memory"]);
-                let used = info.lines().find_map(|line| line.strip_prefix("used_memory_human:"));
-                print!(", {} in Redis", used.unwrap_or_default());
+                print!(", {} in Redis", redis_info(&redis.0, "used_memory_human"));
             }
             println!();
         }
