@@ -114,6 +114,8 @@ struct State {
     bytes: usize,
     /// Entries with news for Redis.
     queued: Vec<usize>,
+    /// Whether the ledger lists this holding. Listed twice, one flush could settle an entry twice.
+    is_in_ledger: bool,
 }
 
 impl Holding {
@@ -180,7 +182,7 @@ impl Holding {
             return;
         }
         state.queued.push(slot);
-        if state.queued.len() == 1 {
+        if !std::mem::replace(&mut state.is_in_ledger, true) {
             self.ledger.enter(self.this.clone());
         }
     }
@@ -205,7 +207,8 @@ impl Holding {
 
     /// The news for Redis, and the group to tell it in. [`conclude`](Self::conclude) must follow.
     pub fn take_changes(&self) -> (SmolStr, Vec<Change>) {
-        let State { group, entries, queued, .. } = &mut *self.state.lock();
+        let State { group, entries, queued, is_in_ledger, .. } = &mut *self.state.lock();
+        *is_in_ledger = false;
         let changes = queued.drain(..).map(|slot| {
             let entry = &mut entries[slot];
             entry.is_queued = false;
