@@ -3,25 +3,30 @@
 //! No replica decides for another: each works out its own quota from the same list, drains and gives
 //! up what is over it, and takes free shards up to it.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use foldhash::HashMap;
 use postroad_core::Result;
 use redis::{Cmd, Value};
+use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
 use super::{
     holding::Holding,
+    keeper::tick,
     site::{Class, Site, Source},
 };
-use crate::{connection::parse, names::slot_of, registry, script};
+use crate::{connection::parse, names::shard_of, registry, script};
 
 /// What a renewal found.
 pub(super) struct Census {
     /// 0 until the family has had a keyed event.
     pub count: u16,
     /// The replicas that are not stopping.
-    pub staying: Vec<String>,
+    pub staying: BTreeSet<String>,
     /// The shards that have a live owner.
     pub owners: HashMap<u16, String>,
 }
@@ -65,6 +70,10 @@ impl Step {
 pub(super) struct Shards {
     count: u16,
     owned: BTreeMap<u16, Owned>,
+    /// Since when each renewal has found a shard with no owner, and the same replicas.
+    unowned: Option<(Instant, BTreeSet<String>)>,
+    /// The replicas that left a shard with no owner for too long.
+    neglected_by: BTreeSet<String>,
 }
 
 struct Owned {
@@ -122,7 +131,8 @@ impl Shards {
         }
 
         let group = site.group(Class::Shards, &site.consumer(Class::Shards));
-        let mut room = quota(source, &census, me);
+        self.note_neglect(site, &census);
+        let mut room = self.quota(site, source, &census);
         let mut moves = Vec::new();
         for (&shard, owned) in &mut self.owned {
             if owned.recalled_at.is_none() && room == 0 {
@@ -136,7 +146,11 @@ impl Shards {
                 _ => {}
             }
         }
-        for shard in (0..self.count).filter(|shard| !self.owned.contains_key(shard)) {
+        // Each replica begins its search elsewhere, so that few ask for the same shard.
+        let first = shard_of(me.as_bytes(), self.count);
+        for shard in
+            (first..self.count).chain(0..first).filter(|shard| !self.owned.contains_key(shard))
+        {
             let is_free = is_mine(&shard) || !census.owners.contains_key(&shard);
             if is_free && room > 0 {
                 room -= 1;
@@ -146,6 +160,32 @@ impl Shards {
             }
         }
         moves
+    }
+
+    /// How many shards this replica is to have, from now on.
+    fn quota(&self, site: &Site, source: &Source, census: &Census) -> usize {
+        let me = site.hub.identity.replica.as_str();
+        if !census.staying.contains(me) {
+            0
+        } else if self.neglected_by == census.staying {
+            usize::from(census.count).div_ceil(census.staying.len())
+        } else {
+            fair_share(source, census, me)
+        }
+    }
+
+    /// Replicas of release 0.1.0 share the remainder in another way, so beside them a shard can be
+    /// nobody's. Then every replica offers to take one more, until a replica comes or goes.
+    fn note_neglect(&mut self, site: &Site, census: &Census) {
+        match &self.unowned {
+            _ if census.owners.len() >= usize::from(census.count) => self.unowned = None,
+            Some((since, replicas)) if *replicas == census.staying => {
+                if since.elapsed() > tick(&site.hub) {
+                    self.neglected_by.clone_from(replicas);
+                }
+            }
+            _ => self.unowned = Some((Instant::now(), census.staying.clone())),
+        }
     }
 
     pub fn command(&self, site: &Site, source: &Source, shard_move: Move, consumer: &str) -> Cmd {
@@ -205,6 +245,8 @@ impl Shards {
                 registry::ring_soon(&site.hub);
             }
             (_, State::Refused) => {
+                // Another replica was quicker. Other shards may still be free, and must not wait a tick.
+                site.ledger.poke.notify_one();
                 if let Some(owned) = self.owned.remove(&shard) {
                     owned.holding.lease.revoke();
                     site.note_lost_lease(Class::Shards);
@@ -218,13 +260,17 @@ impl Shards {
     }
 }
 
-/// An equal share. Who gets the remainder differs by family, so that it evens out.
-fn quota(source: &Source, census: &Census, me: &str) -> usize {
+/// An equal share. The replicas that rank first for this family share the remainder. A replica's
+/// rank does not depend on the others, so one that comes or goes changes few quotas.
+fn fair_share(source: &Source, census: &Census, me: &str) -> usize {
     let (shards, replicas) = (usize::from(census.count), census.staying.len());
-    if !census.staying.iter().any(|replica| replica == me) {
-        return 0;
+    if shards % replicas == 0 {
+        return shards / replicas;
     }
-    let rank = census.staying.iter().filter(|replica| replica.as_str() < me).count();
-    let rank = (rank + usize::from(slot_of(source.keys.stream()))) % replicas;
+    let score = |replica: &str| {
+        Sha256::new_with_prefix(source.keys.stream()).chain_update(replica).finalize()
+    };
+    let own_score = score(me);
+    let rank = census.staying.iter().filter(|replica| score(replica) < own_score).count();
     shards / replicas + usize::from(rank < shards % replicas)
 }

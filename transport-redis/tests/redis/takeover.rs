@@ -1,6 +1,11 @@
 //! Moving unsettled entries from one holder to the next.
 
-use std::time::Duration;
+use std::{
+    collections::{BTreeSet, VecDeque},
+    time::Duration,
+};
+
+use futures::future::join_all;
 
 use postroad::{Counter, Router};
 use postroad_testbed::{Proxy, Redis, eventually};
@@ -59,4 +64,64 @@ async fn what_a_replica_held_when_it_lost_its_lease_comes_back_as_taken_over() {
     eventually("both to be given up", || counted(&app, Counter::InHand) == 0).await;
     proxy.heal();
     eventually("both to be taken over", || counted(&app, Counter::Takeovers) >= 2).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_restart_among_many_replicas_leaves_the_other_shards_where_they_are() {
+    let (redis, handled) = (Redis::start(), Handled::default());
+    let start = async || {
+        let routes = Router::new().event("order.placed", placed).with_state(handled.clone());
+        // With such a lease no shard can be left to the next renewal.
+        let app = service("shop", &redis.url()).lease(Duration::from_secs(3600));
+        app.routes(routes).start().await.unwrap()
+    };
+    let mut replicas = VecDeque::from(join_all((0..24).map(|_| start())).await);
+    let app = sender(&redis.url()).start().await.unwrap();
+    let mut emitted = 0;
+    // Gives each shard's owner, once each has a different one and has delivered an event.
+    let mut settled_owners = async || {
+        // That nothing more moves shows only with time. Replicas hear of a change within 200 ms.
+        tokio::time::sleep(Duration::from_millis(600)).await;
+        let owners = || redis.cli(["HVALS", "postroad:events:{order}:owners:shop"]);
+        let events =
+            (emitted..emitted + 64).map(|n| app.client().emit("order.placed", &n).key(n % 64));
+        app.client().emit_all(events).await.unwrap();
+        emitted += 64;
+        handled.wait_for(0..emitted).await;
+        let mut distinct = BTreeSet::new();
+        eventually("sixteen owners", || {
+            distinct = owners().lines().map(String::from).collect();
+            distinct.len() == 16
+        })
+        .await;
+        distinct
+    };
+    let (mut owners, mut moves) = (settled_owners().await, 0);
+    for change in 0..8 {
+        if change < 4 {
+            replicas.push_back(start().await);
+        } else {
+            replicas.pop_front().unwrap().shutdown().await.unwrap();
+        }
+        let next = settled_owners().await;
+        moves += next.difference(&owners).count();
+        owners = next;
+    }
+    assert!(moves <= 8, "8 replicas came or went, and {moves} shards moved");
+    handled.assert_keys_in_order();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_odd_shard_is_taken_if_the_replica_that_should_have_it_does_not() {
+    let (redis, handled) = (Redis::start(), Handled::default());
+    let url = format!("{}?shards=1", redis.url());
+    // These are alive, but count the shares in another way, as release 0.1.0 does.
+    for other in 0..50 {
+        let replica = format!("{other:016x}");
+        redis.cli(["HSET", "postroad:events:{order}:replicas:shop", &replica, "9000000000000"]);
+    }
+    let routes = Router::new().event("order.placed", placed).with_state(handled.clone());
+    let app = service("shop", &url).routes(routes).start().await.unwrap();
+    app.client().emit("order.placed", &0).key("k").await.unwrap();
+    handled.wait_for(0..1).await;
 }
