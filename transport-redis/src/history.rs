@@ -181,10 +181,6 @@ impl Trimmer {
         marks: &[Mark],
     ) -> Result<()> {
         let shards = registry::shard_count(hub, family).await?;
-        // The registry may have been lost while the stream was created again by a reader.
-        if records.families.get(family).is_none_or(|&recorded| recorded < shards) {
-            registry::record_families(hub, &[(family, shards)]).await?;
-        }
         let keys = hub.names.family(family);
         // BunSane trims no inbox, so those of its apps are left as they are.
         if matches!(family, Family::Inbox(app) if keys.is_foreign() && !records.services.contains_key(app))
@@ -209,7 +205,8 @@ impl Trimmer {
             let keys = (keys.meta(), keys.marks(), streams);
             script::call("trim", keys, (listed, events, bytes, age, &subscribers))
         };
-        let trimmed: Trimmed = hub.servers.query(keys.stream(), call).await?;
+        let trimmed: Option<Trimmed> = hub.servers.query(keys.stream(), call).await?;
+        let Some(trimmed) = trimmed else { return Ok(()) };
         self.note_held_up(&trimmed, &subscribers);
         let (events_cut, ..) = trimmed;
         if events_cut > 0 && (is_unsubscribed || matches!(family, Family::HandOver(..))) {
@@ -219,6 +216,10 @@ impl Trimmer {
                 *last_warning = Some(Instant::now());
                 tracing::warn!("no service reads {family}, so its oldest events are trimmed");
             }
+        }
+        // The registry may have been lost while the stream stayed, or was created again by a reader.
+        if records.families.get(family).is_none_or(|&recorded| recorded < shards) {
+            registry::record_families(hub, &[(family, shards)]).await?;
         }
         Ok(())
     }

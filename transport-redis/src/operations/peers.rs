@@ -19,9 +19,7 @@ pub(super) async fn services(hub: &Hub) -> Result<BTreeSet<(SmolStr, Family)>> {
     let Some(dialect) = &hub.config.dialect else { return Ok(BTreeSet::new()) };
     let mut found = BTreeSet::new();
     if dialect.system == System::Asena {
-        let stream = hub.names.family(&Family::Fleet).stream().to_owned();
-        let groups: Vec<String> =
-            hub.servers.query(&stream, script::call("groups", &stream, None::<u8>)).await?;
+        let groups = groups(hub, &Family::Fleet).await?;
         found.extend(groups.into_iter().map(|group| (group.into(), Family::Fleet)));
     } else {
         let literal: String = dialect.prefix.chars().flat_map(|c| ['\\', c]).collect();
@@ -30,12 +28,25 @@ pub(super) async fn services(hub: &Hub) -> Result<BTreeSet<(SmolStr, Family)>> {
             let streams;
             (cursor, streams) = scan(hub, 0, at, (literal.clone() + "*", "TYPE", "stream")).await?;
             let apps = streams.iter().filter_map(|key| key.get(dialect.prefix.len()..));
-            let apps = apps.filter_map(|app| str::from_utf8(app).ok()).map(SmolStr::new);
-            found.extend(apps.map(|app| (app.clone(), Family::Inbox(app))));
+            for app in apps.filter_map(|app| str::from_utf8(app).ok()) {
+                let inbox = Family::Inbox(app.into());
+                // Its group tells an app such as `prod:orders` from a stream of dead letters.
+                if check_name("service name", app).is_ok() || has_group(hub, app, &inbox).await? {
+                    found.insert((app.into(), inbox));
+                }
+            }
         }
     }
-    found.retain(|(service, _)| check_name("service name", service).is_ok());
     Ok(found)
+}
+
+async fn groups(hub: &Hub, family: &Family) -> Result<Vec<String>> {
+    let keys = hub.names.family(family);
+    Ok(hub.servers.query(keys.stream(), script::call("groups", keys.stream(), None::<u8>)).await?)
+}
+
+async fn has_group(hub: &Hub, service: &str, family: &Family) -> Result<bool> {
+    Ok(groups(hub, family).await?.iter().any(|group| group == service))
 }
 
 /// The TypeScript consumers that have lately read `family` for `service`.
@@ -48,12 +59,10 @@ pub(super) async fn replicas(hub: &Hub, service: &str, family: &Family) -> Resul
 /// Whether the service's group in `family` is one that an idle TypeScript replica could read unseen.
 /// Before 7.2, Redis notes a consumer only when it gets entries.
 async fn is_unsure(hub: &Hub, service: &str, family: &Family) -> Result<bool> {
-    let stream = hub.names.family(family).stream().to_owned();
-    let groups: Vec<String> =
-        hub.servers.query(&stream, script::call("groups", &stream, None::<u8>)).await?;
-    let info = hub.servers.query(&stream, command!("INFO", "server")).await;
+    let info =
+        hub.servers.query(hub.names.family(family).stream(), command!("INFO", "server")).await;
     let hides_idle_readers = info.map_or(true, |info| server_check::is_older_than(&info, 7, 2));
-    Ok(hides_idle_readers && groups.iter().any(|group| group == service))
+    Ok(hides_idle_readers && has_group(hub, service, family).await?)
 }
 
 /// Whether a TypeScript replica of `service` reads `family`, or may do so.

@@ -88,14 +88,14 @@ local function drop_marks_over(meta, marks, most_events, most_bytes)
 end
 
 -- The three kinds of trimming return how many events went over the limits, the id that they
--- trimmed towards, and the streams that a pending entry holds up.
+-- trimmed towards, and the streams that a pending entry holds up. A family that is gone gives false.
 
 -- KEYS: meta, marks, streams... ARGV: marks, most events, most bytes, longest age, subscribers...
 function ops.trim()
   local meta, marks, streams = KEYS[1], KEYS[2], { unpack(KEYS, 3) }
   local most_events, most_bytes, age = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
   local subscribers = { unpack(ARGV, 6) }
-  if call('EXISTS', streams[1]) == 0 then return { 0, '0-0', {} } end
+  if call('EXISTS', streams[1]) == 0 then return false end
   local is_memory_full = type(pcall_redis('HSETNX', meta, 'version', 1)) == 'table'
   write_despite_maxmemory(meta)
   add_marks(meta, marks, ARGV[2], most_events, most_bytes)
@@ -130,7 +130,7 @@ end
 function ops.trim_hand_over()
   local meta, marks, streams = KEYS[1], KEYS[2], { unpack(KEYS, 4) }
   local most_events, most_bytes = tonumber(ARGV[3]), tonumber(ARGV[4])
-  if call('EXISTS', streams[1]) == 0 then return { 0, '0-0', {} } end
+  if call('EXISTS', streams[1]) == 0 then return false end
   write_despite_maxmemory(meta)
   local present = present_id()
   local held_up, has_trimmed = trim_streams(streams, present, { ARGV[5] })

@@ -20,6 +20,8 @@ const HANDLER: u8 = 1 << 3;
 const HEADERS: u8 = 1 << 4;
 const TIMEOUT: u8 = 1 << 5;
 const TOMBSTONE: u8 = 1 << 6;
+/// For a later release.
+const RESERVED: u8 = 1 << 7;
 /// On a reply.
 const FAILED: u8 = 1 << 1;
 
@@ -200,6 +202,9 @@ impl<'a> Reader<'a> {
 
     fn flags_and_id(&mut self) -> Result<(u8, MessageId), Flaw> {
         let [flags] = self.array()?;
+        if flags & RESERVED != 0 {
+            return Err(NEWER_FORMAT);
+        }
         if flags & TEXT_ID == 0 {
             Ok((flags, uuid::Uuid::from_bytes(self.array()?).into()))
         } else {
@@ -234,9 +239,6 @@ pub(super) fn decode_messages(
     let read = |reader: &mut Reader| {
         let (flags, id) = reader.flags_and_id()?;
         let has = |flag| flags & flag != 0;
-        if has(1 << 7) {
-            return Err(NEWER_FORMAT);
-        }
         let timestamp = u64::from_be_bytes(reader.array()?);
         let names = (reader.short()?, reader.short()?);
         let (subject, source) = match &last {

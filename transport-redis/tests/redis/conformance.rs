@@ -257,8 +257,8 @@ macro_rules! whole_suite {
             $server => events, retries, stops, progress, history, start_from_now, fan_out,
                 addressing, ids, source, headers, raw_headers, raw_bytes, size_limit, odd_subjects,
                 keys, keys_across_replicas, calls, call_errors, not_found, clock_skew,
-                durable_calls, takeover, fencing, poison, rolling_deploy, operations,
-                refused_dead_letters, garbage, data_loss, outage, leftovers, secrets;
+                durable_calls, takeover, fencing, poison, rolling_deploy, rollback, operations,
+                stalls, refused_dead_letters, garbage, data_loss, outage, leftovers, secrets;
             $cuttable => reconnect;
             $server.with_small_history() => trimming;
         }

@@ -1,9 +1,14 @@
 //! Logging in, TLS, and servers that a start must refuse.
 
+use std::error::Error;
+
 use postroad::ErrorKind;
 use postroad_testbed::{Port, Redis, RedisCluster, RedisSentinel};
 
-use crate::shop::{Handled, sender, shop, use_everything};
+use crate::{
+    log::Log,
+    shop::{Handled, sender, shop, use_everything},
+};
 
 async fn start_error(url: &str) -> String {
     sender(url).start().await.unwrap_err().to_string()
@@ -108,4 +113,31 @@ async fn a_policy_that_deletes_streams_is_refused_unless_accepted() {
 async fn a_cluster_node_asks_for_the_cluster_scheme() {
     let cluster = RedisCluster::start();
     assert!(start_error(&cluster.nodes()[0].url()).await.contains("redis+cluster://"));
+}
+
+#[tokio::test]
+async fn a_user_with_no_transactions_and_no_persist_still_works() {
+    let (redis, log) = (Redis::start(), Log::capture());
+    add_documented_user(&redis);
+    redis.cli(["ACL", "SETUSER", "postroad", "-multi", "-exec", "-persist", "+pexpire"]);
+    let requests = "postroad:calls:{order}:order.double";
+    redis.cli(["XGROUP", "CREATE", requests, "responders", "0", "MKSTREAM"]);
+    redis.cli(["EXPIRE", requests, "86400"]);
+    let handled = Handled::default();
+    let app = shop(&format!("redis://postroad:PASSWORD@{}", redis.address()), &handled).await;
+    use_everything(&app, &handled, 0..200).await;
+    assert_eq!((handled.all().len(), log.lines("+multi +exec").len()), (200, 1));
+    assert!(redis.cli(["TTL", requests]).parse::<u64>().unwrap() > 86400);
+}
+
+#[tokio::test]
+async fn an_error_has_the_clients_as_its_source() {
+    let port = Port::reserve();
+    let error = sender(&format!("redis://127.0.0.1:{port}")).start().await.unwrap_err();
+    let causes = std::iter::successors(error.source(), |&cause| cause.source());
+    assert!(
+        causes
+            .filter_map(|cause| cause.downcast_ref())
+            .any(redis::RedisError::is_connection_refusal)
+    );
 }

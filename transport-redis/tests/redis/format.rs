@@ -1,6 +1,7 @@
 //! Entries as other programs see and write them.
 
-use postroad_testbed::Redis;
+use postroad::{Admin, transport::StallKind};
+use postroad_testbed::{Redis, eventually_async};
 
 use crate::shop::{Handled, dead_letters, sender, shop};
 
@@ -54,4 +55,26 @@ async fn queued_events_share_entries_unless_the_batch_is_one() {
         let stored = redis.cli(["XLEN", ORDERS]);
         assert_eq!(stored, entries);
     }
+}
+
+#[tokio::test]
+async fn an_entry_of_a_newer_format_waits_and_shows_in_the_status() {
+    let (redis, handled) = (Redis::start(), Handled::default());
+    let app = shop(&redis.url(), &handled).await;
+    let mut connection = redis::Client::open(redis.url()).unwrap();
+    let (newer_version, newer_flag) = (b"\x02\x03more", b"\x01\x01\x80more");
+    for batch in [&newer_version[..], newer_flag] {
+        redis::cmd("XADD").arg((ORDERS, "*", "postroad", batch)).exec(&mut connection).unwrap();
+    }
+    app.client().emit("order.placed", &0).await.unwrap();
+    handled.wait_for(0..1).await;
+    let operator = sender(&redis.url()).start().await.unwrap();
+    eventually_async("the stall to be listed", async || {
+        let stalls = Admin::new(&operator.client()).service("shop").await.unwrap().stalls;
+        stalls.iter().any(|stall| (stall.kind, stall.count) == (StallKind::NewerFormat, 2))
+    })
+    .await;
+    app.shutdown().await.unwrap();
+    assert!(redis.cli(["XPENDING", ORDERS, "shop"]).starts_with("2\n"));
+    assert_eq!(redis.cli(["EXISTS", "postroad:dead:{shop}"]), "0");
 }

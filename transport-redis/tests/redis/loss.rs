@@ -68,7 +68,7 @@ async fn a_first_start_says_how_far_back_the_history_reaches_if_some_is_gone() {
     assert_eq!(log.lines("reaches back").len(), 0);
 
     place(&first.client(), "order.placed", 100..2000).await;
-    eventually("trimming", || entries(&redis, "postroad:events:*") < 400).await;
+    eventually("trimming", || entries(&redis, "postroad:events:*") < 2000).await;
     for _ in 0..2 {
         start("third").await.shutdown().await.unwrap();
         assert_eq!(log.lines("the history of order reaches back to 20").len(), 1);

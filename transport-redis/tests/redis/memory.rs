@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use postroad::{Bytes, Counter, Json, Router};
-use postroad_testbed::{Redis, eventually};
+use postroad_testbed::{Redis, eventually, eventually_async};
 
 use crate::shop::{Handled, backlog, counted, entries, place, placed, sender, service, shop};
 
@@ -55,8 +55,13 @@ async fn an_event_that_waits_for_its_retry_does_not_hold_up_trimming() {
     app.client().emit("order.stuck", &5001).key("stuck").await.unwrap();
     place(&app.client(), "order.placed", 0..5000).await;
     handled.wait_for(0..5000).await;
+    // Trimming is exact to a millisecond's writes, so a burst would blur the limit.
+    for number in 6000..6400 {
+        app.client().emit("order.placed", &number).await.unwrap();
+    }
     eventually("the limit to hold", || entries(&redis, "postroad:events:*") < 400).await;
-    assert_eq!(backlog(&app, "shop", "order").await.in_hand, 2);
+    let only_they_wait = async || backlog(&app, "shop", "order").await.in_hand == 2;
+    eventually_async("the two to be in the status", only_they_wait).await;
     app.shutdown().await.unwrap();
 
     let mended = Router::new().event("order.stuck", placed).with_state(handled.clone());

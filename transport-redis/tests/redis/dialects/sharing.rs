@@ -91,7 +91,7 @@ async fn one_app_holds_a_dialect_and_the_native_format() {
 
 const INBOX: &str = "remote:shop";
 
-/// Runs a canary on 20 events. It fails 0, finishes 1 to 4, and is stopped with the others in hand.
+/// Runs a canary on 20 events. It fails 0, finishes 1 to 4, and is stopped with at most three running.
 async fn withdraw_a_canary(fleet: &Fleet) -> Vec<String> {
     fleet.create_group(INBOX, "shop");
     let event =
@@ -102,10 +102,15 @@ async fn withdraw_a_canary(fleet: &Fleet) -> Vec<String> {
         1..5 => Ok(()),
         _ => std::future::pending().await,
     };
-    let app = fleet.app("shop").backoff(Duration::from_secs(3600)).drain(Duration::from_millis(10));
+    let app = fleet
+        .app("shop")
+        .concurrency(3)
+        .backoff(Duration::from_secs(3600))
+        .drain(Duration::from_millis(10));
     let app = app.routes(Router::new().event("cart.closed", handler)).start().await.unwrap();
-    let counts = || [Counter::EventFailures, Counter::EventsHandled, Counter::InHand];
-    eventually("the canary's work", || counts().map(|what| counted(&app, what)) == [1, 4, 16])
+    let counts =
+        || [Counter::EventFailures, Counter::EventsHandled].map(|what| counted(&app, what));
+    eventually("the canary's work", || counts() == [1, 4] && counted(&app, Counter::InHand) > 4)
         .await;
     app.shutdown().await.unwrap();
     ids
@@ -119,8 +124,11 @@ async fn what_a_withdrawn_canary_released_is_new_to_bunsane() {
     let read = fleet.redis.cli(["XREADGROUP", "GROUP", "shop", "peer", "STREAMS", INBOX, ">"]);
     let events =
         read.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
-    let numbers = Vec::from_iter(events.filter_map(|event| event["data"].as_u64()));
-    assert_eq!(numbers, Vec::from_iter((5..20).chain([0])));
+    let mut numbers = Vec::from_iter(events.filter_map(|event| event["data"].as_u64()));
+    // Those that never started keep their places. Only the others are copied.
+    assert!(numbers[..12].is_sorted() && fleet.stored(INBOX).len() <= 24, "{numbers:?}");
+    numbers.sort();
+    assert_eq!(numbers, Vec::from_iter([0].into_iter().chain(5..20)));
 }
 
 #[tokio::test]
@@ -146,4 +154,18 @@ async fn the_group_of_a_bunsane_app_that_may_be_idle_is_not_destroyed() {
     let operator = fleet.sender("operator").await;
     fleet.remove_idle_service(&Admin::new(&operator.client()), INBOX, "shop").await;
     assert_eq!(fleet.redis.cli(["XINFO", "GROUPS", INBOX]), "");
+}
+
+#[tokio::test]
+async fn status_lists_an_app_whose_name_is_not_valid_here() {
+    let fleet = Fleet::bunsane();
+    for app in ["BunSane Application", "prod:orders"] {
+        fleet.create_group(&format!("remote:{app}"), app);
+        fleet.add(&format!("remote:{app}"), &[("data", "{}")]);
+        fleet.add(&format!("remote:{app}:dlq"), &[("data", "{}")]);
+    }
+    let operator = fleet.sender("operator").await;
+    let status = Admin::new(&operator.client()).status().await.unwrap();
+    let seen = status.iter().map(|app| (&*app.service, app.backlogs[0].unread, app.dead_letters));
+    assert_eq!(Vec::from_iter(seen), [("BunSane Application", 1, 1), ("prod:orders", 1, 1)]);
 }
