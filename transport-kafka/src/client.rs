@@ -8,7 +8,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use postroad_core::{Error, ErrorKind, Result, Settings, SmolStr};
+use postroad_core::{BoxError, Error, ErrorKind, Result, Settings, SmolStr};
 use rdkafka::{
     ClientConfig, ClientContext, Offset, TopicPartitionList,
     config::{FromClientConfigAndContext, RDKafkaLogLevel},
@@ -18,7 +18,10 @@ use rdkafka::{
     types::RDKafkaRespErr,
 };
 
-use crate::config::{Config, invalid};
+use crate::{
+    config::{Config, invalid},
+    threads::Bell,
+};
 
 /// How long one question to the broker may take.
 pub(crate) const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
@@ -28,14 +31,29 @@ pub(crate) type PartitionId = (SmolStr, i32);
 
 /// What a client is for.
 pub(crate) enum Role<'a> {
-    /// Lets a record wait for `linger`, to share a request with those that follow.
-    Producer { linger: Duration },
+    /// Lets a record wait for `linger`, to share a request with those that follow, and gives it
+    /// up after `timeout`.
+    Producer { linger: Duration, batch_size: usize, timeout: Duration },
     /// Asks about topics, or administers them.
     Lookup,
     /// Reads the partitions that it is given, and joins no group.
-    Reader { name: &'a str, group: &'a str, wait: Duration },
+    Reader(Reader<'a>),
     /// Holds a place in a group and commits, and reads nothing.
     Member { group: &'a str, assignor: &'a str, replica: &'a str },
+}
+
+/// The settings of a client that reads.
+#[derive(Clone, Copy)]
+pub(crate) struct Reader<'a> {
+    pub name: &'a str,
+    /// The group whose commits it can ask for.
+    pub group: &'a str,
+    /// How long the broker holds a fetch for which it has no records.
+    pub wait: Duration,
+    /// How long a whole answer may take to arrive.
+    pub timeout: Duration,
+    /// Whether reaching the end of a partition is reported, as an error.
+    pub reports_end: bool,
 }
 
 impl Role<'_> {
@@ -43,7 +61,7 @@ impl Role<'_> {
         match self {
             Self::Producer { .. } => "postroad-producer".into(),
             Self::Lookup => "postroad-lookup".into(),
-            Self::Reader { name, .. } => format!("postroad-{name}"),
+            Self::Reader(Reader { name, .. }) => format!("postroad-{name}"),
             Self::Member { replica, .. } => member_name(replica),
         }
     }
@@ -87,17 +105,22 @@ pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
     set("topic.metadata.refresh.interval.ms", &30_000);
     match role {
         Role::Lookup => {}
-        Role::Producer { linger } => {
+        Role::Producer { linger, timeout, .. } => {
             set("enable.idempotence", &true);
             set("partitioner", &"murmur2_random");
             set("linger.ms", &(linger.as_secs_f64() * 1000.0));
-            set("message.timeout.ms", &settings.publish_timeout.as_millis());
+            set("message.timeout.ms", &timeout.as_millis());
+            // This limits a request's whole transfer. The other half is for a second try.
+            let transfer = (settings.publish_timeout / 2).as_millis().clamp(5000, 300_000);
+            set("socket.timeout.ms", &transfer);
             // The app and the topic have their own limits, and a dead letter must always fit.
             set("message.max.bytes", &1_000_000_000);
             set("queue.buffering.max.messages", &0);
         }
-        Role::Reader { group, wait, .. } => {
+        Role::Reader(Reader { group, wait, timeout, reports_end, .. }) => {
             set("group.id", &group);
+            set("socket.timeout.ms", &timeout.as_millis());
+            set("enable.partition.eof", &reports_end);
             set("enable.auto.commit", &false);
             set("enable.auto.offset.store", &false);
             set("auto.offset.reset", &"error");
@@ -121,10 +144,14 @@ pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
             set("heartbeat.interval.ms", &heartbeat_interval(settings).as_millis());
             set("max.poll.interval.ms", &(longest_rebalance.as_millis() * 2).min(86_400_000));
             set("socket.timeout.ms", &longest_rebalance.as_millis().min(300_000));
-            set("coordinator.query.interval.ms", &10_000);
+            // Only this tells a member that its frozen coordinator has been replaced.
+            set("coordinator.query.interval.ms", &2000);
         }
     }
     client.extend(config.native.clone());
+    if let Role::Producer { batch_size, .. } = role {
+        client.set("batch.size", batch_size.to_string());
+    }
     let debugs = config.native.contains_key("debug");
     client.set_log_level(if debugs { RDKafkaLogLevel::Debug } else { RDKafkaLogLevel::Warning });
     client.create_with_context(context).map_err(|error| match error {
@@ -132,12 +159,18 @@ pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
         KafkaError::ClientConfig(_, why, ..) | KafkaError::ClientCreation(why) => {
             invalid(format_args!("the Kafka settings are not valid: {why}"))
         }
-        other => unavailable("start a Kafka client", other),
+        other => failed_to("start a Kafka client", other),
     })
 }
 
 pub(crate) fn unavailable(what: impl Display, cause: impl Display) -> Error {
     Error::new(ErrorKind::Unavailable, format_args!("could not {what}: {cause}"))
+}
+
+/// [`unavailable`] for a cause that is kept as the error's source.
+pub(crate) fn failed_to(what: impl Display, cause: impl Into<BoxError>) -> Error {
+    let cause = cause.into();
+    unavailable(what, &cause).with_source(cause)
 }
 
 /// Asks until there is an answer or [`LOOKUP_TIMEOUT`] is over, giving `ask` the time that is left.
@@ -180,6 +213,9 @@ pub(crate) struct Rebalance {
 #[derive(Default)]
 pub(crate) struct Observer {
     trouble: Mutex<Option<(RDKafkaErrorCode, String)>>,
+    has_timed_out: AtomicBool,
+    /// Rings at each error and timeout.
+    pub on_trouble: Bell,
     rebalances: Mutex<VecDeque<Rebalance>>,
     /// A poll ended with a callback, so the queue may hold more.
     was_called: AtomicBool,
@@ -190,6 +226,11 @@ impl Observer {
     /// The latest error since the last call.
     pub fn take_trouble(&self) -> Option<(RDKafkaErrorCode, String)> {
         self.trouble.lock().take()
+    }
+
+    /// Whether a request has timed out since the last call.
+    pub fn take_timeout(&self) -> bool {
+        self.has_timed_out.swap(false, Relaxed)
     }
 
     pub fn take_rebalance(&self) -> Option<Rebalance> {
@@ -206,6 +247,11 @@ impl ClientContext for Observer {
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
         self.was_called.store(true, Relaxed);
         tracing::debug!(target: "librdkafka", "{facility}: {message}");
+        // librdkafka redials after a timeout, and reports it only in its log.
+        if facility == "REQTMOUT" {
+            self.has_timed_out.store(true, Relaxed);
+            self.on_trouble.ring();
+        }
     }
 
     fn stats_raw(&self, _: &[u8]) {
@@ -219,6 +265,7 @@ impl ClientContext for Observer {
         if code != RDKafkaErrorCode::AllBrokersDown || trouble.is_none() {
             *trouble = Some((code, reason.into()));
         }
+        self.on_trouble.ring();
     }
 }
 

@@ -167,6 +167,15 @@ impl Config {
         self.native.insert(name.into(), value.into());
     }
 
+    /// The size in bytes up to which a producer fills a batch.
+    pub fn batch_size(&self) -> usize {
+        const LIBRDKAFKA_DEFAULT: usize = 1_000_000;
+        self.native
+            .get("batch.size")
+            .and_then(|size| size.parse().ok())
+            .unwrap_or(LIBRDKAFKA_DEFAULT)
+    }
+
     pub fn check(&self) -> Result<()> {
         let counts = [
             ("partitions", self.event_partitions),

@@ -150,7 +150,7 @@ impl Asena {
                 Content::Requests(subject) => self.read_call(subject, message, &mut envelope)?,
                 _ => None,
             };
-            Ok(Incoming { envelope, defect: None, call })
+            Ok(Incoming { call, ..Incoming::new(envelope, message) })
         });
         read.unwrap_or_else(|flaw| {
             let bytes = Bytes::copy_from_slice(message.payload().unwrap_or_default());
@@ -158,7 +158,7 @@ impl Asena {
             for (name, value) in headers(message) {
                 envelope.headers.append(name, value);
             }
-            Incoming { envelope, defect: Some(flaw.into()), call: None }
+            Incoming { defect: Some(flaw.into()), ..Incoming::new(envelope, message) }
         })
     }
 

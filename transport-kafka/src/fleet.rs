@@ -17,7 +17,7 @@ use rdkafka::{
 
 use crate::{
     broker::Broker,
-    client::{LOOKUP_TIMEOUT, look_up, unavailable},
+    client::{LOOKUP_TIMEOUT, failed_to, look_up, member_name},
     dialect::Asena,
     names::{Names, Place},
     scan::Scan,
@@ -30,11 +30,11 @@ const ASSIGNOR: &str = "RoundRobinAssigner";
 fn groups(broker: &Broker, only: Option<&str>) -> Result<GroupList> {
     look_up(|_| {
         let groups = broker.lookup.fetch_group_list(only, LOOKUP_TIMEOUT * 3);
-        groups.map_err(|why| unavailable("list Kafka's groups", why))
+        groups.map_err(|why| failed_to("list Kafka's groups", why))
     })
 }
 
-/// Each service that has a group, with the ids of its members.
+/// Each service that has a group, with the ids of those of its members that are not Postroad's.
 pub(crate) fn services(broker: &Broker) -> Result<Vec<(SmolStr, Vec<String>)>> {
     if broker.wire.asena.is_none() {
         return Ok(Vec::new());
@@ -48,8 +48,10 @@ pub(crate) fn services(broker: &Broker) -> Result<Vec<(SmolStr, Vec<String>)>> {
         let service = group.name().strip_prefix(&prefix)?;
         check_name("service name", service).ok().filter(|()| !service.contains(".reply."))?;
         // rdkafka cannot list the members of a group that has none.
-        let members = if group.state() == "Stable" { group.members() } else { &[] };
-        Some((service.into(), members.iter().map(|member| member.id().into()).collect()))
+        let members = if matches!(group.state(), "Empty" | "Dead") { &[] } else { group.members() };
+        let theirs =
+            members.iter().filter(|member| !member.client_id().starts_with(&member_name("")));
+        Some((service.into(), theirs.map(|member| member.id().into()).collect()))
     });
     Ok(services.collect())
 }
@@ -80,7 +82,7 @@ pub(crate) fn live_letters(broker: &Broker, service: &str) -> Result<Vec<i64>> {
 fn read_all(broker: &Broker, place: &Place, mut visit: impl FnMut(&BorrowedMessage)) -> Result<()> {
     let topic = broker.wire.names.topic(place);
     if broker.partitions(&topic)?.is_some() {
-        let mut scan = Scan::new(broker, &topic)?;
+        let mut scan = Scan::of_letters(broker, &topic)?;
         let end = scan.end(broker)?;
         while let Some(message) = scan.next_before(end)? {
             visit(&message);

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     broker::{Broker, Listing},
     config::invalid,
-    group::{Group, Plan, Sharing, Source, Sources, update_sources},
+    group::{Begin, Group, Plan, Sharing, Source, Sources, update_sources},
     names::Place,
     registry::Registry,
     responder::Responder,
@@ -44,7 +44,7 @@ impl Listener {
         wanted.requests.iter().try_for_each(|subject| wire.check_request_subject(subject))?;
         let registry = Registry::new(broker, wanted);
         let mut watcher = Watcher::new(broker, &registry, wanted, feed);
-        let give_up = Instant::now() + broker.identity.settings.publish_timeout;
+        let give_up = Instant::now() + broker.failover_timeout();
         while let Err(error) = watcher.prepare().await {
             if error.kind() != ErrorKind::Unavailable || Instant::now() > give_up {
                 return Err(error);
@@ -54,16 +54,17 @@ impl Listener {
         let mut groups = watcher.join_groups()?;
         let stop = broker.closed.child_token();
         let settings = &broker.identity.settings;
-        let patience = settings.lease + settings.drain + JOIN_MARGIN;
+        let patience = settings.lease + settings.drain + JOIN_MARGIN.max(broker.failover_timeout());
         // Heartbeats must go on while a join waits.
         let (on_joined, joined) = tokio::sync::oneshot::channel();
         let task = tokio::spawn({
-            let stop = stop.clone();
+            let (stop, supervisor) = (stop.clone(), broker.identity.supervisor.clone());
             async move {
                 let joins = async {
                     _ = on_joined.send(try_join_all(groups.iter_mut().map(Group::joined)).await)
                 };
-                stop.run_until_cancelled(futures::future::join(joins, watcher.watch())).await;
+                let watching = supervisor.watch("announcing this replica", watcher.watch());
+                stop.run_until_cancelled(futures::future::join(joins, watching)).await;
                 groups.extend(watcher.later_groups);
                 groups
             }
@@ -179,8 +180,10 @@ impl Watcher {
         let mut topics = self.broker.unblock(|broker| broker.list_topics()).await?;
         topics.extend(own);
         // Asena's replicas of this service may have answered the calls before this start.
-        let started = || self.registry.routes().time_of(&self.broker.identity.replica);
-        self.responder.since = self.broker.wire.asena.as_ref().map(|_| started());
+        if self.broker.wire.asena.is_some() {
+            let started = self.registry.routes().time_of(&self.broker.identity.replica);
+            self.responder.begin = Begin::At(started);
+        }
         self.publish(&topics);
         Ok(())
     }
@@ -192,6 +195,7 @@ impl Watcher {
             sharing: Sharing::Seats(names.topic(&Place::Inbox(service.clone()))),
             required: self.event_places.clone(),
             sources: self.events.subscribe(),
+            registry: Some(Arc::clone(&self.registry)),
         };
         let mut groups = vec![Group::join(&self.broker, &self.feed, events)?];
         self.responder.join_groups(&self.feed, &mut groups)?;
@@ -207,6 +211,7 @@ impl Watcher {
                 sharing: Sharing::Cooperative,
                 required: Vec::new(),
                 sources: self.hand_overs.subscribe(),
+                registry: Some(Arc::clone(&self.registry)),
             };
             self.later_groups.push(Group::join(&self.broker, &self.feed, plan)?);
             self.reads_hand_overs = true;
@@ -261,31 +266,35 @@ impl Watcher {
 
     fn publish(&self, topics: &Listing) {
         let (wire, identity) = (&self.broker.wire, &self.broker.identity);
-        let source = |place: &Place, content, since| {
+        let source = |place: &Place, content, begin| {
             let name = wire.names.topic(place);
             let partitions = *topics.get(&name)?;
-            Some((name, Source { partitions, content, since }))
+            Some((name, Source { partitions, content, begin }))
         };
-        let plain = |place: Place| source(&place, Content::Events, None);
+        let inbox = source(&Place::Inbox(identity.service.clone()), Content::Events, Begin::Oldest);
 
         // A seat's holder also reads what only its siblings want, and the engine hands that over.
-        let mut events = Sources::from_iter(plain(Place::Inbox(identity.service.clone())));
+        let mut events = Sources::from_iter(inbox);
         let routes = self.registry.routes();
         let running = routes.patterns_running_at(routes.time_of(&identity.replica));
         for pattern in running.iter().chain(&self.patterns) {
             let starts_now = identity.settings.start_from == StartFrom::Now;
-            let since = routes.patterns.get(pattern).copied().filter(|_| starts_now);
+            let begin = match routes.patterns.get(pattern) {
+                Some(&first_listened) if starts_now => Begin::At(first_listened),
+                _ => Begin::Oldest,
+            };
             for (place, content) in places_of(wire, pattern, topics) {
-                let Some((name, found)) = source(&place, content, since) else { continue };
+                let Some((name, found)) = source(&place, content, begin) else { continue };
                 let known = events.entry(name).or_insert(found);
-                known.since = known.since.min(since);
+                known.begin = known.begin.min(begin);
             }
         }
         update_sources(&self.events, events, &self.event_places, &wire.names);
 
         let places =
             self.patterns.iter().map(|p| Place::HandOver(identity.service.clone(), p.clone()));
-        update_sources(&self.hand_overs, places.filter_map(plain).collect(), &[], &wire.names);
+        let hand_overs = places.filter_map(|place| source(&place, Content::Events, Begin::Zero));
+        update_sources(&self.hand_overs, hand_overs.collect(), &[], &wire.names);
         self.responder.publish(topics);
     }
 }

@@ -134,6 +134,11 @@ impl Names {
         self.rest("event", topic)
     }
 
+    /// If `topic` is a service's inbox, the name of that service's routes.
+    pub fn routes_beside(&self, topic: &str) -> Option<SmolStr> {
+        Some(self.join("routes", self.rest("inbox", topic)?).into())
+    }
+
     pub fn is_routes(&self, topic: &str) -> bool {
         self.rest("routes", topic).is_some()
     }

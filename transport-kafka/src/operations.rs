@@ -22,15 +22,15 @@ use tokio::sync::mpsc;
 
 use crate::{
     KafkaTransport,
-    broker::Broker,
-    client::{Consumer, LOOKUP_TIMEOUT, ends_reader, look_up, partition_list, unavailable},
+    broker::{Broker, Listing},
+    client::{Consumer, LOOKUP_TIMEOUT, Reader, ends_reader, failed_to, look_up, partition_list},
     fleet,
     listener::places_of,
     names::Place,
-    registry::forget_pattern,
-    scan::Scan,
+    registry::{Routes, forget_pattern, forget_position},
+    scan::{PATIENT_FETCH, Scan},
     status,
-    threads::{self, Detached},
+    threads::Detached,
     wire::{Content, Record},
 };
 
@@ -45,10 +45,15 @@ impl Operations for KafkaTransport {
         status::of_services(self.broker()?, service).await
     }
 
+    async fn is_unknown_target(&self, service: &str) -> Result<bool> {
+        let service = SmolStr::new(service);
+        self.broker()?.unblock(move |broker| status::is_unknown_target(broker, &service)).await
+    }
+
     async fn tail(&self, pattern: &Pattern) -> Result<BoxStream<'static, Result<Envelope>>> {
         let pattern = pattern.clone();
         let tail = self.broker()?.unblock(move |broker| Tail::start(broker, pattern)).await?;
-        stream_from_thread(move |events| tail.run(events))
+        stream_from_thread(self.broker()?, move |events| tail.run(events))
     }
 
     async fn dead_letters(
@@ -60,8 +65,8 @@ impl Operations for KafkaTransport {
         let service = SmolStr::new(service);
         let live = broker.unblock(move |broker| live_letters(broker, &service)).await?;
         let Some(&last) = live.last() else { return Ok(stream::empty().boxed()) };
-        stream_from_thread(move |letters| {
-            let mut scan = Scan::new(&broker, &topic)?;
+        stream_from_thread(self.broker()?, move |letters| {
+            let mut scan = Scan::of_letters(&broker, &topic)?;
             while let Some(message) = scan.next_before(last + 1)? {
                 if live.binary_search(&message.offset()).is_ok() {
                     let position = match broker.wire.asena {
@@ -107,9 +112,8 @@ impl Operations for KafkaTransport {
         let topics = broker.unblock(|broker| broker.list_topics()).await?;
         let (topics, groups) = match pattern {
             Some(pattern) => {
-                let routes = Place::Routes(service.clone());
-                if topics.contains_key(&names.topic(&routes)) {
-                    broker.write(routes, forget_pattern(pattern)).await?;
+                if topics.contains_key(&names.topic(&Place::Routes(service.clone()))) {
+                    remove_from_routes(broker, &service, pattern, &topics).await?;
                 }
                 (vec![names.topic(&Place::HandOver(service, pattern.clone()))], Vec::new())
             }
@@ -128,7 +132,7 @@ impl Operations for KafkaTransport {
                 broker.list_topics()?.into_keys().filter(|t| names.owns(t)).collect();
             let groups = look_up(|_| {
                 let groups = broker.lookup.fetch_group_list(None, LOOKUP_TIMEOUT * 3);
-                groups.map_err(|why| unavailable("list Kafka's groups", why))
+                groups.map_err(|why| failed_to("list Kafka's groups", why))
             })?;
             let groups = groups.groups().iter().map(|group| group.name());
             broker.delete(&as_strs(&topics), &groups.filter(|g| names.owns(g)).collect::<Vec<_>>())
@@ -137,16 +141,45 @@ impl Operations for KafkaTransport {
     }
 }
 
+/// Forgets a pattern, and the service's positions in the topics that it read for that pattern alone.
+async fn remove_from_routes(
+    broker: &Arc<Broker>,
+    service: &SmolStr,
+    pattern: &Pattern,
+    topics: &Listing,
+) -> Result<()> {
+    let (place, names) = (Place::Routes(service.clone()), &broker.wire.names);
+    let topic = names.topic(&place);
+    let routes = broker.unblock(move |broker| Routes::read(broker, &topic)).await?;
+    let topics_of = |pattern: &Pattern| -> Vec<SmolStr> {
+        let places = places_of(&broker.wire, pattern, topics).into_iter().map(|(place, _)| place);
+        let hand_over = Place::HandOver(service.clone(), pattern.clone());
+        places.chain([hand_over]).map(|place| names.topic(&place)).collect()
+    };
+    let others = routes.patterns.keys().filter(|other| *other != pattern);
+    let (still_read, read): (Vec<_>, _) =
+        (others.flat_map(topics_of).collect(), topics_of(pattern));
+    let unused = routes
+        .positions
+        .keys()
+        .filter(|(topic, _)| read.contains(topic) && !still_read.contains(topic));
+    let records: Vec<_> = unused.map(forget_position).chain([forget_pattern(pattern)]).collect();
+    try_join_all(records.into_iter().map(|record| broker.write(place.clone(), record)))
+        .await
+        .map(drop)
+}
+
 fn as_strs(names: &[impl AsRef<str>]) -> Vec<&str> {
     names.iter().map(AsRef::as_ref).collect()
 }
 
 /// What `produce` sends, and then its error if it fails.
 fn stream_from_thread<T: Send + 'static>(
+    broker: &Broker,
     produce: impl FnOnce(&mpsc::Sender<Result<T>>) -> Result<()> + Send + 'static,
 ) -> Result<BoxStream<'static, Result<T>>> {
     let (sender, mut receiver) = mpsc::channel(READ_AHEAD);
-    threads::spawn("kafka-stream", move || {
+    broker.spawn_thread("kafka-stream", move || {
         if let Err(error) = produce(&sender) {
             let _ = sender.blocking_send(Err(error));
         }
@@ -166,7 +199,7 @@ pub(crate) fn live_letters(broker: &Broker, service: &str) -> Result<Vec<i64>> {
     // Two hashes stand for a key, in a fraction of its memory.
     let hashers = [RandomState::default(), RandomState::default()];
     let mut latest = HashMap::default();
-    let mut scan = Scan::new(broker, topic)?;
+    let mut scan = Scan::of_letters(broker, topic)?;
     let end = scan.end(broker)?;
     while let Some(message) = scan.next_before(end)? {
         let key = hashers.each_ref().map(|hasher| hasher.hash_one(message.key()));
@@ -191,7 +224,8 @@ struct Tail {
 
 impl Tail {
     fn start(broker: &Arc<Broker>, pattern: Pattern) -> Result<Self> {
-        let reader = broker.reader("tail", TAIL_WAIT)?;
+        let settings = broker.reader_settings("tail", TAIL_WAIT);
+        let reader = broker.reader(Reader { timeout: PATIENT_FETCH, ..settings })?;
         let mut tail =
             Self { broker: Arc::clone(broker), pattern, reader, topics: HashMap::default() };
         tail.add_new_partitions(true)?;
@@ -209,7 +243,7 @@ impl Tail {
             let starts =
                 logs.iter().map(|log| Offset::Offset(if from_end { log.end } else { log.start }));
             let assigned = self.reader.incremental_assign(&partition_list(ids.iter().zip(starts)));
-            assigned.map_err(|why| unavailable(format_args!("read {topic}"), why))?;
+            assigned.map_err(|why| failed_to(format_args!("read {topic}"), why))?;
             *known = count.max(*known);
         }
         Ok(())
@@ -227,7 +261,7 @@ impl Tail {
             let message = match self.reader.poll(TAIL_WAIT) {
                 Some(Ok(message)) => message,
                 Some(Err(error)) if ends_reader(&error) => {
-                    return Err(unavailable("read on", error));
+                    return Err(failed_to("read on", error));
                 }
                 _ => continue,
             };

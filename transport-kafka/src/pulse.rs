@@ -2,73 +2,158 @@
 
 use std::{
     collections::BTreeSet,
-    fmt::Display,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use postroad_core::{SmolStr, transport::Vital};
-use rdkafka::{
-    consumer::Consumer as _,
-    error::{KafkaResult, RDKafkaErrorCode::*},
+use parking_lot::Mutex;
+use postroad_core::{Error, Result, SmolStr, transport::Vital};
+use rdkafka::{Offset, consumer::Consumer as _, error::RDKafkaErrorCode as Code};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    broker::{Broker, offsets_at},
+    client::{Consumer, PartitionId, failed_to, unavailable},
+    threads::Detached,
 };
 
-use crate::client::Consumer;
+/// How often a reader that is down is checked.
+const RECHECK: Duration = Duration::from_millis(100);
+const IDLE: Duration = Duration::from_secs(60);
+/// The most that librdkafka allows.
+const LONGEST_FETCH: Duration = Duration::from_secs(300);
 
-const PATIENCE: Duration = Duration::from_secs(1);
-/// How often leaders are asked for while a partition has none.
-const LEADER_QUERY: Duration = Duration::from_millis(200);
+/// Looks into a reader's errors on a thread of its own, which ends when this is dropped. A node
+/// that hangs thus holds up no partition on another node.
+pub(crate) struct Pulse(Arc<Shared>);
 
-/// Derives a reader's health from its errors.
-pub(crate) struct Pulse {
-    vital: Vital,
-    ping: SmolStr,
-    is_down: bool,
-    /// When to ask again for leaders that were missing.
-    next_query: Option<Instant>,
+struct Shared {
+    reader: Arc<Detached<Consumer>>,
+    partitions: Mutex<Vec<PartitionId>>,
+    failure: Mutex<Option<Error>>,
+    ended: CancellationToken,
 }
 
 impl Pulse {
-    /// `ping` is the topic to ask about for a reader that has none.
-    pub fn new(vital: Vital, ping: String) -> Self {
-        Self { vital, ping: ping.into(), is_down: false, next_query: None }
+    /// `timeout` is the one that `reader` was made with. Another thread must poll the reader.
+    pub fn start(
+        broker: &Arc<Broker>,
+        name: String,
+        reader: &Arc<Detached<Consumer>>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let (partitions, failure, ended) = Default::default();
+        let shared = Arc::new(Shared { reader: Arc::clone(reader), partitions, failure, ended });
+        let checker = Checker {
+            broker: Arc::clone(broker),
+            shared: Arc::clone(&shared),
+            timeout,
+            timed_out_at: None,
+        };
+        let vital = broker.vitals.register(name);
+        broker.spawn_thread("kafka-pulse", move || checker.run(vital))?;
+        Ok(Self(shared))
     }
 
-    pub fn down(&mut self, cause: impl Display) -> Duration {
-        self.is_down = true;
-        self.vital.down(cause)
+    /// Sets the partitions that the reader must be able to reach.
+    pub fn watch(&self, mut partitions: Vec<PartitionId>) {
+        partitions.sort_unstable();
+        *self.0.partitions.lock() = partitions;
     }
 
-    /// After an error, blocks for a moment to see whether the reader reaches the broker again.
-    ///
-    /// It asks about the reader's own `topics`. A client that has lost every broker forgets their
-    /// leaders too, and fetches nothing until it hears of them.
-    pub fn check<'a>(&mut self, reader: &Consumer, topics: impl Iterator<Item = &'a SmolStr>) {
-        let trouble = reader.context().take_trouble();
-        if trouble.is_none()
-            && !self.is_down
-            && self.next_query.is_none_or(|at| Instant::now() < at)
-        {
-            return;
-        }
-        match (trouble, self.are_led(reader, topics.collect())) {
-            (Some((TopicAuthorizationFailed | BadCompression | NotImplemented, why)), _)
-            | (Some((_, why)), Err(_)) => drop(self.down(why)),
-            (None, Err(why)) => drop(self.down(why)),
-            (_, Ok(are_led)) => {
-                self.is_down = false;
-                self.next_query = (!are_led).then(|| Instant::now() + LEADER_QUERY);
-                self.vital.up();
+    /// Why the reader must be replaced, if it must.
+    pub fn failure(&self) -> Option<Error> {
+        self.0.failure.lock().clone()
+    }
+}
+
+impl Drop for Pulse {
+    fn drop(&mut self) {
+        self.0.ended.cancel();
+        self.0.reader.context().on_trouble.ring();
+    }
+}
+
+struct Checker {
+    broker: Arc<Broker>,
+    shared: Arc<Shared>,
+    timeout: Duration,
+    /// When a fetch last timed out though its node answered other requests.
+    timed_out_at: Option<Instant>,
+}
+
+impl Checker {
+    fn run(mut self, mut vital: Vital) {
+        let shared = Arc::clone(&self.shared);
+        let observer = shared.reader.context();
+        let mut is_down = false;
+        while !shared.ended.is_cancelled() {
+            let (trouble, has_timed_out) = (observer.take_trouble(), observer.take_timeout());
+            if trouble.is_some() || has_timed_out || is_down {
+                let outcome = self.check(trouble, has_timed_out);
+                is_down = outcome.is_err();
+                match outcome {
+                    Ok(()) => vital.up(),
+                    Err(error) => _ = vital.down(error.message()),
+                }
             }
+            observer.on_trouble.wait(if is_down { RECHECK } else { IDLE });
         }
     }
 
-    /// Whether every partition of `topics` has a leader.
-    fn are_led(&self, reader: &Consumer, topics: BTreeSet<&SmolStr>) -> KafkaResult<bool> {
+    fn check(&mut self, trouble: Option<(Code, String)>, has_timed_out: bool) -> Result<()> {
+        let partitions = self.shared.partitions.lock().clone();
+        // Only a partition's leader can answer this.
+        if let Err(error) = offsets_at(&self.broker.lookup, &partitions, Offset::End) {
+            self.timed_out_at = None;
+            return Err(unavailable("reach the leader of each partition", error.message()));
+        }
+        match trouble {
+            Some((
+                Code::TopicAuthorizationFailed | Code::BadCompression | Code::NotImplemented,
+                why,
+            )) => {
+                return Err(unavailable("read", why));
+            }
+            _ if has_timed_out => self.note_timeout()?,
+            _ => {}
+        }
+        self.refresh_leaders(partitions.iter().map(|(topic, _)| topic).collect())
+    }
+
+    /// One timeout may be a connection that went silent. Two in a row mean that the link is too slow.
+    fn note_timeout(&mut self) -> Result<()> {
+        let previous = self.timed_out_at.replace(Instant::now());
+        if previous.is_none_or(|at| at.elapsed() > self.timeout * 3)
+            || self.timeout >= LONGEST_FETCH
+        {
+            return Ok(());
+        }
+        let longer = (self.timeout * 4).min(LONGEST_FETCH);
+        let mut shared_timeout = self.broker.fetch_timeout.lock();
+        *shared_timeout = longer.max(*shared_timeout);
+        let why = format_args!("the link is slow, so a fetch now gets {longer:?}");
+        let failure = unavailable(format_args!("fetch within {:?}", self.timeout), why);
+        Err(self.shared.failure.lock().insert(failure).clone())
+    }
+
+    /// A client that has lost every broker forgets the leaders too, and fetches nothing until it
+    /// hears of them.
+    fn refresh_leaders(&self, topics: BTreeSet<&SmolStr>) -> Result<()> {
+        let ping = self.broker.wire.names.ping();
         // rdkafka asks about one topic, or about all.
-        let only = (topics.len() <= 1).then(|| topics.first().copied().unwrap_or(&self.ping));
-        let found = reader.fetch_metadata(only.map(SmolStr::as_str), PATIENCE)?;
-        let own =
+        let only =
+            (topics.len() <= 1).then(|| topics.first().map_or(&*ping, |topic| topic.as_str()));
+        // The answer may come behind a fetch, and a request that times out ends the connection.
+        let found = self.shared.reader.fetch_metadata(only, self.timeout);
+        let found = found.map_err(|why| failed_to("reach Kafka", why))?;
+        let mut own =
             found.topics().iter().filter(|topic| topics.contains(&SmolStr::new(topic.name())));
-        Ok(own.flat_map(|topic| topic.partitions()).all(|partition| partition.leader() >= 0))
+        match own.find(|topic| topic.partitions().iter().any(|partition| partition.leader() < 0)) {
+            Some(topic) => {
+                Err(unavailable(format_args!("read {}", topic.name()), "a partition has no leader"))
+            }
+            None => Ok(()),
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! A service's compacted topic of routes: its replicas' heartbeats, and the patterns it has had.
+//! A service's compacted topic of routes: its replicas' heartbeats, the patterns it has had, and
+//! copies of its commits.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,18 +8,22 @@ use std::{
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use postroad_core::{Pattern, Result, SmolStr, Subject, transport::Subscriptions};
+use postroad_core::{
+    Pattern, Result, SmolStr, Subject,
+    transport::{Stall, Subscriptions},
+};
 use rdkafka::{Message, message::BorrowedMessage};
 use serde::{Deserialize, Serialize};
 
-use crate::{broker::Broker, names::Place, scan::Scan, wire::Record};
+use crate::{broker::Broker, client::PartitionId, names::Place, scan::Scan, wire::Record};
 
 const SERVICE_KEY: &str = "service";
 const REPLICA_PREFIX: &str = "replica/";
 const PATTERN_PREFIX: &str = "pattern/";
+const POSITION_PREFIX: &str = "position/";
 
-/// The value of every key. Only a heartbeat has more than the version and the service.
-#[derive(Default, Serialize, Deserialize)]
+/// The value of every key. Only a heartbeat or a position has more than the version and the service.
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Value {
     v: u32,
@@ -29,6 +34,17 @@ struct Value {
     events: Vec<SmolStr>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     requests: Vec<SmolStr>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    stalls: Vec<Stall>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    commit: Option<Position>,
+}
+
+/// A copy of a partition's commit. Kafka drops the commit itself some days after the service stops.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Position {
+    pub offset: i64,
+    pub metadata: String,
 }
 
 impl Value {
@@ -44,6 +60,7 @@ impl Value {
 pub(crate) struct Replica {
     pub events: Vec<Pattern>,
     pub requests: Vec<Subject>,
+    pub stalls: Vec<Stall>,
     /// By the broker's clock.
     seen_at: i64,
     lease_ms: i64,
@@ -58,6 +75,7 @@ pub(crate) struct Routes {
     pub replicas: BTreeMap<SmolStr, Replica>,
     /// When each was first listened to, by the broker's clock.
     pub patterns: BTreeMap<Pattern, i64>,
+    pub positions: BTreeMap<PartitionId, Position>,
 }
 
 impl Routes {
@@ -83,6 +101,13 @@ impl Routes {
         all.into_iter().cloned().collect()
     }
 
+    /// Every recorded pattern, with those of the replicas that run at `now` first.
+    pub fn patterns_running_first(&self, now: i64) -> Vec<Pattern> {
+        let running = self.patterns_running_at(now);
+        let others = self.patterns.keys().filter(|pattern| !running.contains(pattern));
+        running.iter().chain(others).cloned().collect()
+    }
+
     /// The time of a replica's last heartbeat. Judged by it, no other dies of an outage they share.
     pub fn time_of(&self, replica: &str) -> i64 {
         self.replicas.get(replica).map_or(0, |own| own.seen_at)
@@ -98,6 +123,11 @@ impl Routes {
             match message.payload() {
                 Some(_) => _ = self.patterns.entry(pattern).or_insert(time),
                 None => _ = self.patterns.remove(&pattern),
+            }
+        } else if let Some(id) = key.strip_prefix(POSITION_PREFIX).and_then(parse_partition) {
+            match message.payload().and_then(parse).and_then(|value| value.commit) {
+                Some(position) => _ = self.positions.insert(id, position),
+                None => _ = self.positions.remove(&id),
             }
         } else if let Some(id) = key.strip_prefix(REPLICA_PREFIX) {
             let known = self.replicas.remove(id);
@@ -129,6 +159,7 @@ impl Replica {
         Self {
             events: parsed.events.iter().filter_map(|text| text.parse().ok()).collect(),
             requests: parsed.requests.iter().filter_map(|text| text.parse().ok()).collect(),
+            stalls: parsed.stalls,
             seen_at: 0,
             lease_ms: parsed.lease_ms.unwrap_or_default(),
             value: value.into(),
@@ -138,6 +169,19 @@ impl Replica {
 
 pub(crate) fn forget_pattern(pattern: &Pattern) -> Record {
     Record::entry(format!("{PATTERN_PREFIX}{pattern}"), None)
+}
+
+pub(crate) fn forget_position(id: &PartitionId) -> Record {
+    Record::entry(position_key(id), None)
+}
+
+fn position_key((topic, partition): &PartitionId) -> String {
+    format!("{POSITION_PREFIX}{topic}/{partition}")
+}
+
+fn parse_partition(text: &str) -> Option<PartitionId> {
+    let (topic, partition) = text.split_once('/')?;
+    Some((topic.into(), partition.parse().ok()?))
 }
 
 /// A record that changes nothing, whose append time shows the broker's clock.
@@ -150,7 +194,7 @@ pub(crate) struct Registry {
     broker: Arc<Broker>,
     place: Place,
     patterns: Vec<Pattern>,
-    heartbeat: Bytes,
+    heartbeat: Value,
     /// With [`Broker::losses`] at its start. It stays locked while the broker is asked.
     scan: Mutex<Option<(Scan, u64)>>,
     routes: Mutex<Routes>,
@@ -169,7 +213,7 @@ impl Registry {
             broker: Arc::clone(broker),
             place: Place::Routes(service.clone()),
             patterns: wanted.events.clone(),
-            heartbeat: heartbeat.to_bytes(),
+            heartbeat,
             scan: Mutex::default(),
             routes: Mutex::default(),
         })
@@ -186,7 +230,8 @@ impl Registry {
         self.broker.unblock(move |broker| registry.read_news(broker)).await
     }
 
-    fn read_news(&self, broker: &Broker) -> Result<()> {
+    /// The blocking form of [`catch_up`](Self::catch_up).
+    pub fn read_news(&self, broker: &Broker) -> Result<()> {
         let mut kept = self.scan.lock();
         let losses = broker.losses();
         // A scan that fails is not put back.
@@ -216,7 +261,8 @@ impl Registry {
     /// Writes a heartbeat, adds what the routes lack of this replica, and removes dead replicas.
     pub async fn beat(&self) -> Result<()> {
         let identity = &self.broker.identity;
-        let mut records = vec![replica_entry(&identity.replica, Some(self.heartbeat.clone()))];
+        let heartbeat = Value { stalls: identity.stalls.list(), ..self.heartbeat.clone() };
+        let mut records = vec![replica_entry(&identity.replica, Some(heartbeat.to_bytes()))];
         {
             let routes = self.routes();
             let service = routes.service.is_none().then(|| SERVICE_KEY.to_owned());
@@ -234,6 +280,17 @@ impl Registry {
         let writes =
             records.into_iter().map(|record| self.broker.write(self.place.clone(), record));
         futures::future::try_join_all(writes).await.map(drop)
+    }
+
+    /// Writes a copy of a commit, unless the routes have it. It does not block.
+    pub fn save_position(&self, id: &PartitionId, position: Position) {
+        if self.routes().positions.get(id) == Some(&position) {
+            return;
+        }
+        let value = Value { commit: Some(position), ..Value::of(&self.broker.identity.service) };
+        let record = Record::entry(position_key(id), Some(value.to_bytes()));
+        // If it fails, the copy stays behind until the next one. That can only repeat events.
+        self.broker.spawn_task("saving a position", self.broker.write(self.place.clone(), record));
     }
 
     pub async fn withdraw(&self) -> Result<()> {

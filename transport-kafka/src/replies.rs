@@ -10,20 +10,20 @@ use std::{
 
 use postroad_core::{
     Envelope, Error, ErrorKind, Result,
-    transport::{PendingCalls, Reply},
+    transport::{PendingCalls, Reply, Vital},
 };
 use rdkafka::{Message, Offset, consumer::Consumer as _};
 use tokio::sync::watch;
 
 use crate::{
     broker::Broker,
-    client::{ends_reader, partition_list, unavailable},
+    client::{ends_reader, failed_to, partition_list, unavailable},
     names::{Place, stable_hash},
     pulse::Pulse,
-    threads,
     wire::ReplyAddress,
 };
 
+const VITAL: &str = "reading replies";
 const FETCH_WAIT: Duration = Duration::from_millis(500);
 /// After this long with no reply, the reader checks that its topic is still the same.
 const QUIET: Duration = Duration::from_secs(1);
@@ -36,6 +36,16 @@ pub(crate) struct Replies {
     /// Set once the reader's position is fixed, so that no reply to it can be missed.
     address: watch::Sender<Option<Result<ReplyAddress>>>,
     is_started: AtomicBool,
+}
+
+/// Where a new reader begins.
+enum Resume {
+    /// No call has been made yet.
+    AtEnd,
+    /// The last reader's positions are void.
+    LookingBack,
+    /// The last reader got nothing from these positions on, though there are records.
+    At(Vec<i64>),
 }
 
 impl Replies {
@@ -67,11 +77,12 @@ impl Replies {
         }
         if !self.is_started.swap(true, SeqCst) {
             let replies = Arc::clone(self);
-            threads::spawn("kafka-replies", move || replies.run())
+            self.broker
+                .spawn_thread("kafka-replies", move || replies.run())
                 .inspect_err(|_| self.is_started.store(false, SeqCst))?;
         }
         let mut address = self.address.subscribe();
-        let limit = self.broker.identity.settings.publish_timeout;
+        let limit = self.broker.failover_timeout();
         let known = tokio::time::timeout(limit, address.wait_for(Option::is_some)).await;
         known.ok().and_then(|known| known.ok()?.clone()).unwrap_or_else(|| {
             let why = format_args!("the reply topic could not be read within {limit:?}");
@@ -80,24 +91,24 @@ impl Replies {
     }
 
     fn run(&self) {
-        let vital = self.broker.vitals.register("reading replies");
-        let mut pulse = Pulse::new(vital, self.broker.wire.names.ping());
-        let mut look_back = 0;
+        let mut vital = self.broker.vitals.register(VITAL);
+        let mut resume = Resume::AtEnd;
         while !self.broker.closed.is_cancelled() {
-            let Err(error) = self.read(&mut pulse, &mut look_back) else { continue };
+            let Err(error) = self.read(&mut vital, &mut resume) else { continue };
             let is_refusal = error.kind() == ErrorKind::InvalidConfig;
-            let refusal =
-                is_refusal.then(|| Err(Error::new(ErrorKind::PublishFailed, error.message())));
+            let refusal = is_refusal
+                .then(|| Err(Error::new(ErrorKind::PublishFailed, error.message()).confined()));
             self.address.send_replace(refusal);
-            std::thread::sleep(pulse.down(error.message()));
+            std::thread::sleep(vital.down(error.message()));
         }
     }
 
     /// Returns when the transport closes or a new reader is needed.
-    fn read(&self, pulse: &mut Pulse, look_back: &mut i64) -> Result<()> {
+    fn read(&self, vital: &mut Vital, resume: &mut Resume) -> Result<()> {
         let broker = &self.broker;
         let losses = broker.losses();
-        let reader = broker.reader("replies", FETCH_WAIT)?;
+        let settings = broker.reader_settings("replies", FETCH_WAIT);
+        let reader = Arc::new(broker.reader(settings)?);
         let listing = broker.ensure(&[Place::Replies(broker.identity.service.clone())])?;
         let Some((topic, partitions)) = listing.into_iter().next() else { return Ok(()) };
         let partition = (stable_hash(&broker.identity.replica) % partitions as u64) as i32;
@@ -105,12 +116,22 @@ impl Replies {
         let read =
             if broker.wire.asena.is_some() { 0..partitions } else { partition..partition + 1 };
         let ids: Vec<_> = read.clone().map(|partition| (topic.clone(), partition)).collect();
-        let mut positions: Vec<i64> =
-            broker.bounds(&ids)?.iter().map(|log| log.start.max(log.end - *look_back)).collect();
+        let logs = broker.bounds(&ids)?;
+        let mut positions: Vec<i64> = match resume {
+            Resume::AtEnd => logs.iter().map(|log| log.end).collect(),
+            Resume::At(positions) if positions.len() == logs.len() => positions.clone(),
+            _ => logs.iter().map(|log| log.start.max(log.end - LOOK_BACK)).collect(),
+        };
         let starts = positions.iter().map(|&position| Offset::Offset(position));
         let assigned = reader.assign(&partition_list(ids.iter().zip(starts)));
-        assigned.map_err(|why| unavailable("read replies", why))?;
-        *look_back = LOOK_BACK;
+        assigned.map_err(|why| failed_to("read replies", why))?;
+        let pulse = Pulse::start(broker, VITAL.into(), &reader, settings.timeout)?;
+        pulse.watch(ids.clone());
+        let retried_at = match std::mem::replace(resume, Resume::LookingBack) {
+            Resume::At(positions) => positions,
+            _ => Vec::new(),
+        };
+        vital.up();
         self.address.send_replace(Some(Ok(ReplyAddress { topic: topic.clone(), partition })));
 
         let mut heard_at = Instant::now();
@@ -129,7 +150,7 @@ impl Replies {
                     }
                 }
                 Some(Err(error)) if ends_reader(&error) => {
-                    return Err(unavailable("read replies", error));
+                    return Err(failed_to("read replies", error));
                 }
                 _ if heard_at.elapsed() > QUIET && broker.contact.latency().is_some() => {
                     heard_at = Instant::now();
@@ -138,24 +159,29 @@ impl Replies {
                         return Ok(());
                     }
                     let logs = broker.bounds(&ids).unwrap_or_default();
-                    if matches!(count, Ok(None))
+                    if matches!(count, Ok(None)) && broker.has_vanished(&topic)
                         || logs.iter().zip(&positions).any(|(log, &at)| log.end < at)
                     {
                         broker.report_loss(&format!("the topic {topic} was deleted"));
                         return Err(unavailable("read replies", "their topic was deleted"));
                     }
                     // After a broker's restart a client may stop fetching, and report nothing.
-                    let unread = logs.iter().zip(&positions).map(|(log, &at)| log.end - at).max();
-                    if let Some(unread @ 1..) = unread
+                    // If a new one gets nothing either, a large reply is on its way.
+                    let is_behind = logs.iter().zip(&positions).any(|(log, &at)| log.end > at);
+                    if is_behind
+                        && positions != retried_at
                         && was_behind_at.replace(positions.clone()).as_ref() == Some(&positions)
                     {
-                        *look_back += unread;
+                        *resume = Resume::At(positions);
                         return Err(unavailable("read replies", "some are there but do not come"));
                     }
                 }
                 _ => {}
             }
-            pulse.check(&reader, std::iter::once(&topic));
+            if let Some(failure) = pulse.failure() {
+                *resume = Resume::At(positions);
+                return Err(failure);
+            }
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use tokio::sync::watch;
 
 use crate::{
     broker::{Broker, Listing},
-    group::{Group, Plan, Sharing, Source, Sources, update_sources},
+    group::{Begin, Group, Plan, Sharing, Source, Sources, update_sources},
     homes::{self, Homes},
     names::Place,
     wire::Content,
@@ -17,8 +17,8 @@ pub(crate) struct Responder {
     broker: Arc<Broker>,
     homes: Homes,
     by_home: BTreeMap<SmolStr, Share>,
-    /// Where a new group begins, if not at the start of its topics.
-    pub since: Option<i64>,
+    /// Where a new group begins.
+    pub begin: Begin,
 }
 
 /// What is read in one group.
@@ -33,7 +33,7 @@ impl Responder {
     pub fn new(broker: &Arc<Broker>, subjects: &[Subject]) -> Self {
         let own = |subject: &Subject| (subject.clone(), broker.identity.service.clone());
         let homes = subjects.iter().map(own).collect();
-        Self { broker: Arc::clone(broker), homes, by_home: BTreeMap::new(), since: None }
+        Self { broker: Arc::clone(broker), homes, by_home: BTreeMap::new(), begin: Begin::Oldest }
     }
 
     /// The topics of its subjects.
@@ -62,7 +62,7 @@ impl Responder {
                 let Place::Requests(subject, _) = place else { return None };
                 let (name, content) = (names.topic(place), Content::Requests(subject.clone()));
                 let partitions = *topics.get(&name)?;
-                Some((name, Source { partitions, content, since: self.since }))
+                Some((name, Source { partitions, content, begin: self.begin }))
             });
             update_sources(sources, found.collect(), places, names);
         }
@@ -76,6 +76,7 @@ impl Responder {
                 sharing: Sharing::Calls,
                 required: share.places.clone(),
                 sources: share.sources.subscribe(),
+                registry: None,
             };
             groups.push(Group::join(&self.broker, feed, plan)?);
             share.is_joined = true;

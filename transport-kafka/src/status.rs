@@ -15,18 +15,21 @@ use rdkafka::{Message, Offset, consumer::Consumer as _};
 
 use crate::{
     broker::{Broker, Listing},
-    client::{Consumer, LOOKUP_TIMEOUT, PartitionId, Role, partition_list},
+    client::{Consumer, LOOKUP_TIMEOUT, PartitionId, Reader, partition_list},
     fleet,
-    group::bookmarks,
+    group::{Bookmark, bookmarks},
     listener::places_of,
     names::Place,
     operations::live_letters,
     registry::{Routes, clock_reading},
-    threads::Detached,
+    scan::peek,
+    wire::Content,
 };
 
 const SERVICES_AT_ONCE: usize = 4;
 const FETCH_WAIT: Duration = Duration::from_millis(10);
+const INBOX: &str = "(inbox)";
+const HAND_OVER: &str = "(hand-over";
 
 pub(crate) async fn of_services(
     broker: &Arc<Broker>,
@@ -35,6 +38,7 @@ pub(crate) async fn of_services(
     let names = &broker.wire.names;
     let mut peers = broker.unblock(|broker| fleet::services(broker)).await?;
     peers.retain(|(service, _)| only.is_none_or(|only| only == service));
+    let named = only.map(SmolStr::new);
     let only = only.map(|service| names.topic(&Place::Routes(service.into())));
     let topics = Arc::new(broker.unblock(|broker| broker.list_topics()).await?);
     let is_asked = |topic: &&SmolStr| {
@@ -46,13 +50,19 @@ pub(crate) async fn of_services(
     let statuses: Vec<_> = statuses.buffered(SERVICES_AT_ONCE).try_collect().await?;
     let mut statuses: Vec<_> = statuses.into_iter().flatten().collect();
     for (service, members) in peers {
-        if statuses.iter().all(|status| status.service != service) {
-            let topics = Arc::clone(&topics);
-            statuses.push(
-                broker.unblock(move |broker| of_peer(broker, &service, members, &topics)).await?,
-            );
+        match statuses.iter_mut().find(|status| status.service == service) {
+            Some(status) => add_peers(status, members),
+            None => {
+                let topics = Arc::clone(&topics);
+                let status = broker.unblock(move |broker| of_peer(broker, &service, &topics));
+                let mut status = status.await?;
+                add_peers(&mut status, members);
+                statuses.push(status);
+            }
         }
     }
+    statuses
+        .extend(broker.unblock(move |broker| of_unknown_targets(broker, named, &topics)).await?);
     statuses.sort_by(|a, b| a.service.cmp(&b.service));
     Ok(statuses)
 }
@@ -72,18 +82,60 @@ async fn of_service(
 }
 
 /// An Asena service records no routes, and reads all of the fleet's events if any.
-fn of_peer(
-    broker: &Broker,
-    service: &SmolStr,
-    replicas: Vec<String>,
-    topics: &Listing,
-) -> Result<ServiceStatus> {
+fn of_peer(broker: &Broker, service: &SmolStr, topics: &Listing) -> Result<ServiceStatus> {
     let routes = Routes { patterns: [(Pattern::new("*")?, 0)].into(), ..Routes::default() };
     let mut status = describe(broker, service, &routes, topics)?;
-    status.backlogs.iter_mut().for_each(|backlog| backlog.is_read = !replicas.is_empty());
-    status.replicas = replicas;
     status.patterns.clear();
     Ok(status)
+}
+
+/// Asena's replicas send no heartbeats, and read only the fleet's own topics.
+fn add_peers(status: &mut ServiceStatus, members: Vec<String>) {
+    if !members.is_empty() {
+        let is_fleets = |source: &str| source != INBOX && !source.starts_with(HAND_OVER);
+        status
+            .backlogs
+            .iter_mut()
+            .for_each(|backlog| backlog.is_read |= is_fleets(&backlog.source));
+        status.replicas.extend(members);
+    }
+}
+
+/// Whether senders have made an inbox for a service that has never listened.
+pub(crate) fn is_unknown_target(broker: &Broker, service: &SmolStr) -> Result<bool> {
+    let names = &broker.wire.names;
+    Ok(broker.wire.asena.is_none()
+        && broker.partitions(&names.topic(&Place::Routes(service.clone())))?.is_none()
+        && broker.partitions(&names.topic(&Place::Inbox(service.clone())))?.is_some())
+}
+
+/// The services that have never listened and have events waiting: all, or `only` one.
+fn of_unknown_targets(
+    broker: &Broker,
+    only: Option<SmolStr>,
+    topics: &Listing,
+) -> Result<Vec<ServiceStatus>> {
+    let (names, mut statuses) = (&broker.wire.names, Vec::new());
+    let only = only.map(|service| names.topic(&Place::Inbox(service)));
+    for (topic, &partitions) in topics {
+        let Some(routes) = names.routes_beside(topic) else { continue };
+        let is_asked = only.as_ref().is_none_or(|only| only == topic);
+        if !is_asked || topics.contains_key(&routes) || broker.wire.asena.is_some() {
+            continue;
+        }
+        // A topic's name may not spell the service's in full, but each event names its target.
+        let ids: Vec<_> = (0..partitions).map(|partition| (topic.clone(), partition)).collect();
+        let logs = broker.bounds(&ids)?;
+        let first = ids.iter().zip(logs).find(|(_, log)| !log.is_empty());
+        let first = Vec::from_iter(first.map(|(id, log)| (id, log.start)));
+        let targets = peek(broker, &first, |record| {
+            broker.wire.read(&Content::Events, record).envelope.target
+        })?;
+        if let Some(service) = targets.into_iter().flatten().flatten().next() {
+            statuses.push(describe(broker, &service, &Routes::default(), topics)?);
+        }
+    }
+    Ok(statuses)
 }
 
 /// A topic in which events wait for a service.
@@ -112,7 +164,7 @@ fn describe(
         let queue = queues.entry(names.topic(&place)).or_insert(Queue { backlog, is_hand_over });
         queue.backlog.is_read |= is_read;
     };
-    add(Place::Inbox(service.clone()), "(inbox)".into(), !replicas.is_empty());
+    add(Place::Inbox(service.clone()), INBOX.into(), !replicas.is_empty());
     // Patterns that name a segment go first, since a topic's name may not spell it in full.
     let mut patterns: Vec<_> = routes.patterns.keys().collect();
     patterns.sort_by_key(|pattern| pattern.first_segment().is_none());
@@ -120,7 +172,7 @@ fn describe(
         let is_read = live_patterns.contains(pattern);
         add(
             Place::HandOver(service.clone(), pattern.clone()),
-            format!("(hand-over {pattern})"),
+            format!("{HAND_OVER} {pattern})"),
             is_read,
         );
         for (place, _) in places_of(&broker.wire, pattern, topics) {
@@ -145,14 +197,11 @@ fn describe(
         if own.is_empty() {
             continue;
         }
-        let reader = Detached::new(broker.consumer(Role::Reader {
-            name: "status",
-            group: &group,
-            wait: FETCH_WAIT,
-        })?);
+        let reader = broker
+            .reader(Reader { group: &group, ..broker.reader_settings("status", FETCH_WAIT) })?;
         for (partitions, topic, Queue { mut backlog, .. }) in own {
             let ids: Vec<_> = (0..partitions).map(|partition| (topic.clone(), partition)).collect();
-            measure(broker, &reader, &ids, &replicas, &mut backlog)?;
+            measure(broker, &reader, &ids, routes, &replicas, &mut backlog)?;
             backlogs.push(backlog);
         }
     }
@@ -163,6 +212,8 @@ fn describe(
     status.live_patterns = live_patterns;
     status.requests = requests.into_iter().collect();
     status.backlogs = backlogs;
+    status.stalls =
+        routes.running_at(now).flat_map(|(_, replica)| replica.stalls.clone()).collect();
     status.dead_letters = count_dead_letters(broker, service, topics)?;
     Ok(status)
 }
@@ -189,12 +240,17 @@ fn measure(
     broker: &Broker,
     reader: &Consumer,
     ids: &[PartitionId],
+    routes: &Routes,
     replicas: &[String],
     backlog: &mut Backlog,
 ) -> Result<()> {
     let mut oldest = Vec::new();
     for ((id, mark), log) in ids.iter().zip(bookmarks(reader, ids)?).zip(broker.bounds(ids)?) {
-        let mark = mark.unwrap_or_default();
+        let copy = || {
+            let copy = routes.positions.get(id)?;
+            Some(Bookmark::read(copy.offset, &copy.metadata)).filter(|copy| copy.next <= log.end)
+        };
+        let mark = mark.or_else(copy).unwrap_or_default();
         let unsettled = mark.unsettled.range(log.start..).count() as u64;
         let unread = (log.end - mark.next.max(log.start)).max(0).unsigned_abs();
         let is_held =

@@ -12,6 +12,7 @@ pub(crate) async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(|why| Error::new(ErrorKind::Shutdown, why))?
 }
 
+/// Use [`Broker::spawn_thread`](crate::broker::Broker::spawn_thread) for work that the app rests on.
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     let thread = std::thread::Builder::new().name(name.into()).spawn(work);
     thread.map(drop).map_err(|why| {

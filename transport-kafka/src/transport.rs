@@ -76,7 +76,8 @@ impl KafkaTransport {
         self
     }
 
-    /// The replication factor of new topics. Default: the broker's.
+    /// The replication factor of new topics. Default: 3, or the brokers' default if that is higher,
+    /// and at most one copy on each broker.
     #[must_use]
     pub fn replication(mut self, factor: u16) -> Self {
         self.config.replication = Some(factor);
@@ -200,7 +201,7 @@ impl MicroserviceTransport for KafkaTransport {
         let Some(registry) = self.registry.get() else { return Ok(Vec::new()) };
         registry.catch_up().await?;
         let routes = registry.routes();
-        Ok(routes.patterns_running_at(routes.time_of(replica)))
+        Ok(routes.patterns_running_first(routes.time_of(replica)))
     }
 
     async fn hand_over(&self, pattern: &Pattern, event: Envelope) -> Result<()> {

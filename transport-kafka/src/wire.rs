@@ -65,7 +65,18 @@ pub(crate) enum Content {
 pub(crate) struct Incoming {
     pub envelope: Envelope,
     pub defect: Option<Box<str>>,
+    /// Whether the defect is only that a later release wrote it.
+    pub newer_format: bool,
     pub call: Option<Box<Call>>,
+    /// The record's own, in Unix milliseconds.
+    pub timestamp: i64,
+}
+
+impl Incoming {
+    pub fn new(envelope: Envelope, message: &BorrowedMessage<'_>) -> Self {
+        let timestamp = message.timestamp().to_millis().unwrap_or_default();
+        Self { envelope, defect: None, newer_format: false, call: None, timestamp }
+    }
 }
 
 /// What a request has beyond an event.
@@ -203,15 +214,18 @@ impl Wire {
             if let Some(id) = self.asena.as_ref().and_then(|_| dialect::own_id(message)) {
                 envelope.id = id;
             }
-            return Incoming { envelope, defect: None, call: None };
+            return Incoming::new(envelope, message);
         }
         if let Some(asena) = self.asena.as_ref().filter(|asena| asena.owns(message.topic())) {
             return asena.read(content, message);
         }
         let (key, payload) = key_and_payload(message);
         let decoded = FORMAT.read(headers(message), key, payload, || position(message));
-        let mut incoming =
-            Incoming { envelope: decoded.envelope, defect: decoded.defect, call: None };
+        let mut incoming = Incoming {
+            defect: decoded.defect,
+            newer_format: decoded.newer_format,
+            ..Incoming::new(decoded.envelope, message)
+        };
         let (Content::Requests(subject), None) = (content, &incoming.defect) else {
             return incoming;
         };

@@ -1,5 +1,6 @@
 //! What all parts of one transport share: the producer, lookups, and contact with the broker.
 
+mod admin;
 mod clock;
 mod monitor;
 mod topics;
@@ -15,14 +16,14 @@ use std::{
 
 use parking_lot::Mutex;
 use postroad_core::{
-    Counter, Result, SmolStr,
+    Counter, Error, ErrorKind, Result, SmolStr,
     transport::{Identity, Vitals},
 };
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    client::{self, Consumer, Observer, Role},
+    client::{self, Consumer, Observer, Reader, Role},
     config::Config,
     threads::{self, Detached},
     wire::Wire,
@@ -34,6 +35,9 @@ use writer::Writer;
 
 /// One loss is noticed by several parts, which report it within this time.
 const SAME_LOSS: Duration = Duration::from_secs(3);
+/// How long a fetch may take until one is found to need more. librdkafka times the whole transfer, so
+/// this is also how long a connection that has gone silent is waited for.
+const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Methods that are not `async` may block, unless they say otherwise.
 pub(crate) struct Broker {
@@ -50,19 +54,24 @@ pub(crate) struct Broker {
     pub lookup: Detached<Consumer>,
     /// For each topic of dead letters, where it ended when they were last counted, and their number.
     pub letter_counts: Mutex<foldhash::HashMap<SmolStr, (i64, u64)>>,
-    admin: Mutex<Option<Arc<topics::Admin>>>,
+    /// The timeout of new readers.
+    pub fetch_timeout: Mutex<Duration>,
+    admin: Mutex<Option<Arc<admin::Admin>>>,
+    no_group: String,
     writer: Writer,
     losses: AtomicU64,
     last_loss: Mutex<Option<Instant>>,
 }
 
 impl Broker {
-    /// The clients dial in the background: see [`first_contact`](Self::first_contact).
+    /// Nothing can be written before [`first_contact`](Self::first_contact).
     pub fn new(config: Config, identity: Identity, runtime: Handle) -> Result<Arc<Self>> {
         config.check()?;
         let settings = &identity.settings;
-        let broker = Arc::new(Self {
-            wire: Wire::new(&identity, &config)?,
+        let wire = Wire::new(&identity, &config)?;
+        Ok(Arc::new(Self {
+            no_group: wire.names.no_group(),
+            wire,
             lookup: Detached::new(client::create(
                 &config,
                 settings,
@@ -77,32 +86,58 @@ impl Broker {
             contact: Contact::default(),
             closed: CancellationToken::new(),
             letter_counts: Mutex::default(),
+            fetch_timeout: Mutex::new(FETCH_TIMEOUT),
             admin: Mutex::default(),
             writer: Writer::default(),
             losses: AtomicU64::new(0),
             last_loss: Mutex::default(),
-        });
-        broker.replace_producer()?;
-        Ok(broker)
+        }))
     }
 
     pub fn consumer(&self, role: Role<'_>) -> Result<Consumer> {
         client::create(&self.config, &self.identity.settings, role, Observer::default())
     }
 
-    /// A client that reads by assignment, and has nothing to do with any group.
-    pub fn reader(&self, name: &str, wait: Duration) -> Result<Detached<Consumer>> {
-        self.consumer(Role::Reader { name, group: &self.wire.names.no_group(), wait })
-            .map(Detached::new)
+    /// The usual settings of a client that reads by assignment, and has nothing to do with any group.
+    pub fn reader_settings<'a>(&'a self, name: &'a str, wait: Duration) -> Reader<'a> {
+        let timeout = *self.fetch_timeout.lock();
+        Reader { name, group: &self.no_group, wait, timeout, reports_end: false }
     }
 
-    /// Calls blocking methods from a task.
+    pub fn reader(&self, settings: Reader<'_>) -> Result<Detached<Consumer>> {
+        self.consumer(Role::Reader(settings)).map(Detached::new)
+    }
+
+    /// Runs `work` on a thread of its own, without blocking. A panic in it fails the app.
+    pub fn spawn_thread(
+        &self,
+        name: &'static str,
+        work: impl FnOnce() + Send + 'static,
+    ) -> Result<()> {
+        let supervisor = self.identity.supervisor.clone();
+        threads::spawn(name, move || supervisor.watch_blocking(name, work))
+    }
+
+    /// Runs `task` on the app's runtime, without blocking. A panic in it fails the app.
+    pub fn spawn_task(&self, name: &'static str, task: impl Future<Output: Send> + Send + 'static) {
+        self.runtime.spawn(self.identity.supervisor.watch(name, task));
+    }
+
+    /// Calls blocking methods from a task. A panic in them fails the app.
     pub async fn unblock<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Arc<Self>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let broker = Arc::clone(self);
-        threads::blocking(move || work(&broker)).await
+        let supervised = move || {
+            let mut outcome = None;
+            let work = || outcome = Some(work(&broker));
+            broker.identity.supervisor.watch_blocking("a request to Kafka", work);
+            outcome.unwrap_or_else(|| {
+                Err(Error::new(ErrorKind::Internal, "a request to Kafka panicked"))
+            })
+        };
+        threads::blocking(supervised).await
     }
 
     /// Goes up when topics have vanished. Readers then check their positions or start afresh.

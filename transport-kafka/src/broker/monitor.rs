@@ -1,19 +1,19 @@
-//! Keeps in touch with the broker: health, latency, leases, and topics that vanish.
+//! Keeps in touch with the broker: health, latency, the cluster's nodes, and topics that vanish.
 
 use std::{
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
-use postroad_core::{Error, ErrorKind, Result, transport::Lease};
+use postroad_core::{Error, ErrorKind, Result};
 use rdkafka::{consumer::Consumer as _, error::RDKafkaErrorCode};
 
 use super::Broker;
 use crate::{
     client::{heartbeat_interval, poll_now, unavailable},
     config::invalid,
-    threads,
 };
 
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
@@ -21,19 +21,57 @@ const PING_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub(crate) struct Contact {
     latency: Mutex<Option<Duration>>,
-    leases: Mutex<Vec<Lease>>,
+    answered_at: Mutex<Option<Instant>>,
+    nodes: Mutex<Nodes>,
     /// When the app's runtime last ran a task.
     runtime_ran: Mutex<Option<Instant>>,
+}
+
+/// The nodes that Kafka lists. One that has failed drops out after some seconds.
+#[derive(Default)]
+struct Nodes {
+    ids: BTreeSet<i32>,
+    changed_at: Option<Instant>,
+    were_several: bool,
 }
 
 impl Contact {
     pub fn latency(&self) -> Option<Duration> {
         *self.latency.lock()
     }
+
+    pub fn has_answered_within(&self, time: Duration) -> bool {
+        self.answered_at.lock().is_some_and(|at| at.elapsed() < time)
+    }
+
+    /// The ids of the nodes that were last listed.
+    pub fn nodes(&self) -> BTreeSet<i32> {
+        self.nodes.lock().ids.clone()
+    }
+
+    /// Whether Kafka has been seen to have more than one node.
+    pub fn is_cluster(&self) -> bool {
+        self.nodes.lock().were_several
+    }
+
+    pub fn have_nodes_changed_within(&self, time: Duration) -> bool {
+        self.nodes.lock().changed_at.is_some_and(|at| at.elapsed() < time)
+    }
+
+    fn note_answer(&self, ids: BTreeSet<i32>) {
+        let now = Instant::now();
+        *self.answered_at.lock() = Some(now);
+        let mut nodes = self.nodes.lock();
+        if !nodes.ids.is_empty() && nodes.ids != ids {
+            nodes.changed_at = Some(now);
+        }
+        nodes.were_several |= ids.len() > 1;
+        nodes.ids = ids;
+    }
 }
 
 impl Broker {
-    /// Waits for the broker's first answer, and then starts the monitor.
+    /// Waits for the broker's first answer, and then starts the producer and the monitor.
     pub fn first_contact(self: &Arc<Self>) -> Result<()> {
         let started = Instant::now();
         let mut patience = Duration::from_millis(500);
@@ -44,36 +82,33 @@ impl Broker {
             }
             patience = (patience * 2).min(PING_TIMEOUT);
         }
+        self.replace_producer()?;
         let broker = Arc::clone(self);
-        self.runtime.spawn(self.closed.clone().run_until_cancelled_owned(async move {
-            loop {
-                *broker.contact.runtime_ran.lock() = Some(Instant::now());
-                tokio::time::sleep(heartbeat_interval(&broker.identity.settings)).await;
-            }
-        }));
+        self.spawn_task(
+            "watching the runtime",
+            self.closed.clone().run_until_cancelled_owned(async move {
+                loop {
+                    *broker.contact.runtime_ran.lock() = Some(Instant::now());
+                    tokio::time::sleep(heartbeat_interval(&broker.identity.settings)).await;
+                }
+            }),
+        );
         let broker = Arc::clone(self);
-        threads::spawn("kafka-monitor", move || broker.monitor())
+        self.spawn_thread("kafka-monitor", move || broker.monitor())
     }
 
     /// Whether the app's runtime has stood still for a lease. librdkafka's threads would keep such
     /// a replica in its groups, and its work with it.
     pub fn is_runtime_stalled(&self) -> bool {
-        self.lease_term(Instant::now()).into_std() <= Instant::now()
+        self.lease_term(Instant::now()) <= Instant::now()
     }
 
-    /// Renews `lease`, which the group confirmed after `confirmed`, for as long as the broker answers.
-    ///
-    /// Commits cannot do that, since they wait out a rebalance while the member stays in its group.
-    pub fn keep_renewed(&self, lease: &Lease, confirmed: Instant) {
-        lease.renew(self.lease_term(confirmed));
-        self.contact.leases.lock().push(lease.clone());
-    }
-
-    /// The group may have heard its last heartbeat a little before `contact`.
-    fn lease_term(&self, contact: Instant) -> tokio::time::Instant {
+    /// Until when a group keeps this replica if it heard from it at `contact`, less a margin.
+    /// The replica leaves by itself once its runtime has stood still for that long.
+    pub fn lease_term(&self, contact: Instant) -> Instant {
         let settings = &self.identity.settings;
         let contact = self.contact.runtime_ran.lock().map_or(contact, |ran| ran.min(contact));
-        (contact + settings.lease - heartbeat_interval(settings)).into()
+        contact + settings.lease - heartbeat_interval(settings)
     }
 
     fn monitor(self: Arc<Self>) {
@@ -84,8 +119,6 @@ impl Broker {
             let asked = Instant::now();
             match self.ping(PING_TIMEOUT) {
                 Ok(has_redialled) => {
-                    let term = self.lease_term(asked);
-                    self.contact.leases.lock().retain(|lease| lease.renew(term));
                     self.review_writes(std::mem::take(&mut was_down) || has_redialled);
                     vital.up();
                 }
@@ -107,10 +140,15 @@ impl Broker {
         while poll_now(&self.lookup).is_some() {}
         let trouble = self.lookup.context().take_trouble();
         match answer {
-            Ok(_) => Ok(trouble.is_some()),
-            Err(error) => Err(self.diagnose(
-                trouble.unwrap_or_else(|| (RDKafkaErrorCode::Unknown, error.to_string())),
-            )),
+            Ok(metadata) => {
+                self.contact.note_answer(metadata.brokers().iter().map(|node| node.id()).collect());
+                Ok(trouble.is_some())
+            }
+            Err(error) => {
+                let trouble =
+                    trouble.unwrap_or_else(|| (RDKafkaErrorCode::Unknown, error.to_string()));
+                Err(self.diagnose(trouble).with_source(error))
+            }
         }
     }
 

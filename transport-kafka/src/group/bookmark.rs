@@ -12,6 +12,8 @@ pub(super) const MAX_METADATA: usize = 4096;
 const RUN_BITS: f64 = 18_000.0;
 /// More than [`fits`] ever lets there be, so that false metadata causes no large allocation.
 const MAX_UNSETTLED: i64 = 1 << 15;
+/// How far past its last stored commit a holder may read. It is more than it usually gets through.
+pub(super) const MAX_AHEAD: i64 = 50_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Bookmark {
@@ -21,6 +23,10 @@ pub(crate) struct Bookmark {
     pub progress: BTreeMap<i64, Progress>,
     /// The replica that is reading. If the next one finds it here, it did not let go cleanly.
     pub holder: Option<SmolStr>,
+    /// The offset and the timestamp of the last record that was read.
+    pub last_read: Option<(i64, i64)>,
+    /// A holder that died or lost its lease may have started the records below this.
+    pub taken_until: i64,
     /// A replica died, and the cause may be below this offset.
     pub careful_until: i64,
     /// Of those records, the holder has started none from this offset on.
@@ -39,6 +45,10 @@ struct Metadata {
     holder: Option<SmolStr>,
     #[serde(skip_serializing_if = "String::is_empty")]
     runs: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    last: Option<(i64, i64)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    taken: Option<i64>,
     /// `careful_until`, `granted`, `narrow_until` and `suspect_until`.
     #[serde(skip_serializing_if = "Option::is_none")]
     caution: Option<[i64; 4]>,
@@ -65,8 +75,14 @@ impl Bookmark {
         self.unsettled.first().copied().unwrap_or(self.next)
     }
 
+    /// Takes note that the holder may have started more than its last commit says.
+    pub fn note_takeover(&mut self) {
+        self.taken_until = self.taken_until.max(self.next.saturating_add(MAX_AHEAD));
+    }
+
     /// Takes note that the holder has lost its lease but lives, so that no record is blamed for it.
     pub fn excuse_holder(&mut self) {
+        self.note_takeover();
         (self.holder, self.granted) = (None, 0);
         for progress in self.progress.values_mut() {
             progress.solo.take_if(|solo| {
@@ -83,6 +99,8 @@ impl Bookmark {
             postroad: 1,
             holder: self.holder.clone(),
             runs: self.runs(),
+            last: self.last_read,
+            taken: (self.taken_until > base).then_some(self.taken_until),
             caution: Some(caution).filter(|limits| limits.iter().any(|&limit| limit > base)),
             progress: Vec::new(),
         };
@@ -121,7 +139,7 @@ impl Bookmark {
     }
 
     fn parse(offset: i64, metadata: &str) -> Option<Self> {
-        let Metadata { postroad: 1, holder, runs, caution, progress } =
+        let Metadata { postroad: 1, holder, runs, last, taken, caution, progress } =
             serde_json::from_str(metadata).ok()?
         else {
             return None;
@@ -129,6 +147,8 @@ impl Bookmark {
         let [careful_until, granted, narrow_until, suspect_until] = caution.unwrap_or_default();
         let mut mark = Self {
             holder,
+            last_read: last,
+            taken_until: taken.unwrap_or_default(),
             careful_until,
             granted,
             narrow_until,

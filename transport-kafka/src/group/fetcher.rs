@@ -13,8 +13,12 @@ use std::{
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use postroad_core::{Result, transport::Feed};
-use rdkafka::{Message, Offset, consumer::Consumer as _, error::KafkaResult};
+use postroad_core::{Error, Result, transport::Feed};
+use rdkafka::{
+    Message, Offset,
+    consumer::Consumer as _,
+    error::{KafkaResult, RDKafkaErrorCode as Code},
+};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -24,14 +28,18 @@ use super::{
 };
 use crate::{
     broker::Broker,
-    client::{Consumer, PartitionId, Role, ends_reader, partition_list, poll_now},
+    client::{
+        Consumer, PartitionId, Reader, Role, ends_reader, failed_to, partition_list, poll_now,
+    },
     pulse::Pulse,
-    threads::{self, Bell, Detached},
+    threads::{Bell, Detached},
 };
 
 /// A partition that is added waits for the fetch in flight, so this is short.
 const FETCH_WAIT: Duration = Duration::from_millis(100);
 const IDLE: Duration = Duration::from_millis(500);
+/// How often the client is asked whether it has passed offsets that hold no record.
+const POSITION_CHECK: Duration = Duration::from_millis(100);
 const BATCH: usize = 256;
 /// The most records and bytes that wait here, decoded, for the engine.
 const STASH: Load = Load { records: 1024, bytes: 2 << 20 };
@@ -40,47 +48,54 @@ const STASH: Load = Load { records: 1024, bytes: 2 << 20 };
 pub(super) struct Fetcher(Arc<Shared>);
 
 struct Shared {
-    reader: Detached<Consumer>,
+    reader: Arc<Detached<Consumer>>,
+    pulse: Pulse,
     bell: Bell,
     added: Mutex<Vec<Arc<Partition>>>,
     has_news: AtomicBool,
-    failure: Mutex<Option<String>>,
+    failure: Mutex<Option<Error>>,
     ended: CancellationToken,
 }
 
 impl Fetcher {
     pub fn start(broker: &Arc<Broker>, feed: &Feed, group: &str, stride: u32) -> Result<Self> {
         let bell = Bell::default();
-        let mut reader =
-            broker.consumer(Role::Reader { name: "fetcher", group, wait: FETCH_WAIT * stride })?;
+        let settings = Reader { group, ..broker.reader_settings("fetcher", FETCH_WAIT * stride) };
+        let mut reader = broker.consumer(Role::Reader(settings))?;
         let on_records = bell.clone();
         reader.set_nonempty_callback(move || on_records.ring());
         let (added, has_news, failure, ended) = Default::default();
-        let reader = Detached::new(reader);
-        let fetcher = Self(Arc::new(Shared { reader, bell, added, has_news, failure, ended }));
+        let reader = Arc::new(Detached::new(reader));
+        let pulse =
+            Pulse::start(broker, format!("reading for {group}"), &reader, settings.timeout)?;
+        let fetcher =
+            Self(Arc::new(Shared { reader, pulse, bell, added, has_news, failure, ended }));
 
         let (mut room, on_room) = (feed.watch_room(), fetcher.0.bell.clone());
-        broker.runtime.spawn(fetcher.0.ended.clone().run_until_cancelled_owned(async move {
-            loop {
-                room.changed().await;
-                on_room.ring();
-            }
-        }));
-        let vital = broker.vitals.register(format!("reading for {group}"));
+        broker.spawn_task(
+            "waking the Kafka reader",
+            fetcher.0.ended.clone().run_until_cancelled_owned(async move {
+                loop {
+                    room.changed().await;
+                    on_room.ring();
+                }
+            }),
+        );
         let reading = Reading {
-            pulse: Pulse::new(vital, broker.wire.names.ping()),
             broker: Arc::clone(broker),
             shared: Arc::clone(&fetcher.0),
             slots: Vec::new(),
             index: HashMap::default(),
             turn: 0,
+            position_interval: POSITION_CHECK * stride,
+            positions_checked_at: Instant::now(),
         };
-        threads::spawn("kafka-fetcher", move || reading.run())?;
+        broker.spawn_thread("kafka-fetcher", move || reading.run())?;
         Ok(fetcher)
     }
 
     /// A client for asking about the group's offsets. The member's own may be stuck in a join.
-    pub fn client(&self) -> &Consumer {
+    pub fn client(&self) -> &Arc<Detached<Consumer>> {
         &self.0.reader
     }
 
@@ -96,8 +111,8 @@ impl Fetcher {
     }
 
     /// Why reading has ended, if it has.
-    pub fn failure(&self) -> Option<String> {
-        self.0.failure.lock().clone()
+    pub fn failure(&self) -> Option<Error> {
+        self.0.failure.lock().clone().or_else(|| self.0.pulse.failure())
     }
 }
 
@@ -131,16 +146,20 @@ struct Slot {
     hold: Option<Hold>,
     /// The partition is not being fetched, and will be from this offset.
     parked_at: Option<i64>,
+    /// The client's position as it was when fetching began, until it changes. It may be left over
+    /// from an earlier assignment.
+    stale_position: Option<i64>,
 }
 
 struct Reading {
     broker: Arc<Broker>,
     shared: Arc<Shared>,
-    pulse: Pulse,
     slots: Vec<Slot>,
     index: HashMap<PartitionId, usize>,
     /// Rotates which partition gets the engine's room first.
     turn: usize,
+    position_interval: Duration,
+    positions_checked_at: Instant,
 }
 
 impl Reading {
@@ -148,13 +167,9 @@ impl Reading {
         while !self.shared.ended.is_cancelled() {
             match self.round() {
                 Ok(true) => {}
-                Ok(false) => {
-                    let topics = self.slots.iter().map(|slot| &slot.partition.id.0);
-                    self.pulse.check(&self.shared.reader, topics);
-                    self.shared.bell.wait(IDLE);
-                }
+                Ok(false) => self.shared.bell.wait(IDLE),
                 Err(error) => {
-                    *self.shared.failure.lock() = Some(error.to_string());
+                    *self.shared.failure.lock() = Some(failed_to("read", error));
                     return;
                 }
             }
@@ -171,6 +186,9 @@ impl Reading {
         let has_more = self.poll(stashed)?;
         let has_delivered = self.deliver();
         let has_parked = self.park_and_resume()?;
+        if self.positions_checked_at.elapsed() >= self.position_interval {
+            self.follow_positions()?;
+        }
         Ok(has_more || has_parked || has_delivered && stashed.records > 0 || self.is_unfinished())
     }
 
@@ -186,6 +204,7 @@ impl Reading {
             partition,
             stash: Stash::default(),
             hold: None,
+            stale_position: None,
         }));
         let now = Instant::now();
         let ended: Vec<_> =
@@ -194,7 +213,38 @@ impl Reading {
         let list = partition_list(fetched.map(|slot| (&slot.partition.id, Offset::Invalid)));
         let positions = self.slots.iter().enumerate();
         self.index = positions.map(|(nth, slot)| (slot.partition.id.clone(), nth)).collect();
+        self.shared.pulse.watch(self.index.keys().cloned().collect());
         self.shared.reader.incremental_unassign(&list)
+    }
+
+    /// For each slot, the offset after the last that the client has handed out or passed over.
+    fn positions(&self) -> KafkaResult<Vec<Option<i64>>> {
+        let mut positions = vec![None; self.slots.len()];
+        for entry in self.shared.reader.position()?.elements() {
+            let nth = self.index.get(&(entry.topic().into(), entry.partition()));
+            if let (Some(&nth), Offset::Offset(position)) = (nth, entry.offset()) {
+                positions[nth] = Some(position);
+            }
+        }
+        Ok(positions)
+    }
+
+    /// Lets commits pass the end of a transaction, which takes an offset but gives no record.
+    fn follow_positions(&mut self) -> KafkaResult<()> {
+        self.positions_checked_at = Instant::now();
+        let positions = self.positions()?;
+        for (slot, position) in self.slots.iter_mut().zip(positions) {
+            if slot.parked_at.is_some() || position == slot.stale_position {
+                continue;
+            }
+            slot.stale_position = None;
+            if slot.stash.is_empty()
+                && let Some(position) = position
+            {
+                slot.partition.skip_to(position);
+            }
+        }
+        Ok(())
     }
 
     /// Stashes a batch of records. Returns whether the client may have more that there is room for.
@@ -207,6 +257,12 @@ impl Reading {
             let message = match poll_now(&self.shared.reader) {
                 Some(Ok(message)) => message,
                 Some(Err(error)) if ends_reader(&error) => return Err(error),
+                // The next claim finds out which topic it is, and goes on with the others.
+                Some(Err(error))
+                    if error.rdkafka_error_code() == Some(Code::TopicAuthorizationFailed) =>
+                {
+                    return Err(error);
+                }
                 Some(Err(_)) => continue,
                 None => return Ok(false),
             };
@@ -277,6 +333,10 @@ impl Reading {
         }
         if !resumed.is_empty() {
             self.shared.reader.incremental_assign(&list(&resumed))?;
+            let positions = self.positions()?;
+            for &nth in resumed.iter().filter_map(|(id, _)| self.index.get(id)) {
+                self.slots[nth].stale_position = positions[nth];
+            }
         }
         Ok(!parked.is_empty())
     }

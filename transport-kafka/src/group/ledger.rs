@@ -4,12 +4,8 @@ use std::ops::Range;
 
 use postroad_core::{SmolStr, transport::Progress};
 
-use super::bookmark::{Bookmark, fits};
+use super::bookmark::{Bookmark, MAX_AHEAD, fits};
 
-/// More than a replica gets through between two commits.
-const CAREFUL_SPAN: i64 = 50_000;
-/// How far past its last commit a dead replica is counted as having held records.
-const LIKELY_HELD: i64 = 256;
 /// How many records one commit lets through after a takeover. Faster handlers get more.
 const GRANT: Range<i64> = 16..512;
 
@@ -21,7 +17,7 @@ pub(super) enum Admission {
     },
     /// It was settled under an earlier holder.
     Skip,
-    /// A commit must first say that it may start, so that it can be blamed for a crash.
+    /// A commit must first say that it may start, so that the next holder knows after a crash.
     AwaitCommit,
     /// The metadata could not describe more, until some are settled.
     Full,
@@ -34,7 +30,8 @@ pub(super) struct Ledger {
     cursor: i64,
     in_hand: usize,
     released: Vec<i64>,
-    taken_until: i64,
+    /// The bookmark's `next` as the broker has it.
+    stored_next: i64,
     /// How much of the bookmark's grant the broker has.
     granted: i64,
     settled_since_grant: i64,
@@ -49,20 +46,20 @@ impl Ledger {
         }
         let is_takeover = mark.holder.replace(replica.clone()).is_some();
         let granted = std::mem::take(&mut mark.granted);
-        let mut taken_until = 0;
         if is_takeover {
-            taken_until = end.min(mark.next.saturating_add(LIKELY_HELD));
+            mark.note_takeover();
             if blame {
                 narrow_down(&mut mark, granted);
-                mark.careful_until = end.min(mark.next.saturating_add(CAREFUL_SPAN));
+                mark.careful_until = end.min(mark.next.saturating_add(MAX_AHEAD));
             }
         }
+        mark.taken_until = mark.taken_until.min(end);
         Self {
             cursor: mark.offset(),
+            stored_next: mark.next,
             mark,
             in_hand: 0,
             released: Vec::new(),
-            taken_until,
             granted: 0,
             settled_since_grant: 0,
             has_changed: true,
@@ -88,18 +85,19 @@ impl Ledger {
         if offset < self.cursor {
             return Admission::Skip;
         }
-        // Compaction or retention may have removed records that an earlier holder left unsettled.
-        while offset > self.cursor
-            && let Some(&gone) = self.mark.unsettled.range(self.cursor..offset).next()
-        {
-            self.forget(gone);
-        }
+        self.forget_gone(offset);
         if offset < self.mark.next && !self.mark.unsettled.contains(&offset) {
             self.cursor = offset + 1;
             return Admission::Skip;
         }
         if !self.has_room_for(offset) {
             return Admission::Full;
+        }
+        if offset >= self.stored_next.saturating_add(MAX_AHEAD) {
+            // The log may have a long gap here, which the commit must pass.
+            self.mark.next = self.mark.next.max(offset);
+            self.has_changed = true;
+            return Admission::AwaitCommit;
         }
         if (self.granted..self.mark.careful_until).contains(&offset) {
             if offset >= self.mark.granted {
@@ -117,9 +115,39 @@ impl Ledger {
         self.has_changed = true;
         let is_suspect = offset < self.mark.suspect_until;
         Admission::Deliver {
-            takeovers: if is_suspect { 2 } else { (offset < self.taken_until).into() },
+            takeovers: if is_suspect { 2 } else { (offset < self.mark.taken_until).into() },
             progress: self.mark.progress.get(&offset).cloned().map(Box::new),
         }
+    }
+
+    /// Notes the timestamp of a record that was admitted.
+    pub fn note_read(&mut self, offset: i64, timestamp: i64) {
+        self.mark.last_read = self.mark.last_read.max(Some((offset, timestamp)));
+    }
+
+    /// Passes the offsets below `position`, which hold nothing for a reader: the markers that end
+    /// transactions, and aborted records.
+    pub fn skip_to(&mut self, position: i64) {
+        if position > self.cursor && self.has_room_for(position - 1) {
+            self.forget_gone(position);
+            self.cursor = position;
+            self.mark.next = self.mark.next.max(position);
+            self.has_changed = true;
+        }
+    }
+
+    /// Compaction or retention may have removed records that an earlier holder left unsettled.
+    fn forget_gone(&mut self, next_in_log: i64) {
+        while next_in_log > self.cursor
+            && let Some(&gone) = self.mark.unsettled.range(self.cursor..next_in_log).next()
+        {
+            self.forget(gone);
+        }
+    }
+
+    /// Notes that the lease has run out, which cancels what was started.
+    pub fn note_lapse(&mut self) {
+        self.mark.taken_until = self.mark.taken_until.max(self.cursor);
     }
 
     pub fn done(&mut self, offset: i64) {
@@ -170,6 +198,7 @@ impl Ledger {
     pub fn committed(&mut self, mark: &Bookmark, is_stored: bool) {
         if is_stored {
             self.granted = mark.granted;
+            self.stored_next = mark.next;
         } else {
             self.has_changed = true;
         }

@@ -159,7 +159,7 @@ fn the_metadata_fits_however_the_unsettled_records_are_spread() {
         let mut ledger = open(Bookmark::at(0), "0123456789abcdef");
         let mut unsettled = BTreeSet::new();
         for offset in 0.. {
-            if ledger.admit(offset) == Admission::Full {
+            if offer(&mut ledger, offset, &mut Bookmark::default()) == Admission::Full {
                 break;
             } else if offset % period < stays {
                 unsettled.insert(offset);
@@ -182,7 +182,7 @@ fn the_metadata_fits_however_the_unsettled_records_are_spread() {
 fn one_stuck_record_does_not_stop_the_reading() {
     let mut ledger = open(Bookmark::at(0), "a");
     ledger.admit(0);
-    assert!(matches!(ledger.admit(END - 1), Admission::Deliver { .. }));
+    assert_eq!(takeovers(&mut ledger, END - 1, &mut Bookmark::default()), 0);
     ledger.done(END - 1);
     let stored = commit(&mut ledger);
     assert_eq!((stored.offset(), stored.next, stored.unsettled.len()), (0, END, 1));
@@ -233,7 +233,7 @@ fn a_holder_that_lives_has_not_died_of_the_record_that_it_ran_alone() {
         excused.excuse_holder();
         for mut next in [open(held, "cut off"), open(excused, "another")] {
             let progress = Some(Box::new(run_alone(left.clone())));
-            assert_eq!(next.admit(0), Admission::Deliver { takeovers: 0, progress });
+            assert_eq!(next.admit(0), Admission::Deliver { takeovers: 1, progress });
         }
     }
 }
@@ -247,18 +247,38 @@ fn a_second_death_blames_only_what_could_have_started() {
     let counts: Vec<_> =
         (0..1000).map(|offset| takeovers(&mut third, offset, &mut stored)).collect();
     assert_eq!(counts.iter().rposition(|&count| count == 2), Some(15));
-    assert_eq!((counts[0], counts[999]), (2, 0));
+    assert_eq!((counts[0], counts[999]), (2, 1));
 }
 
 #[test]
-fn a_clean_stop_and_a_lapse_of_ones_own_lease_are_no_takeover() {
-    let mut first = open(Bookmark::at(0), "a");
-    first.admit(0);
-    let held = commit(&mut first);
-    first.close();
-    for mut next in [open(held, "a"), open(commit(&mut first), "b")] {
-        assert_eq!(next.admit(0), Admission::Deliver { takeovers: 0, progress: None });
+fn a_clean_stop_is_no_takeover_unless_the_lease_had_run_out() {
+    for has_lapsed in [false, true] {
+        let mut first = open(Bookmark::at(0), "a");
+        first.admit(0);
+        if has_lapsed {
+            first.note_lapse();
+        }
+        first.close();
+        let (mut next, mut stored) = (open(commit(&mut first), "b"), Bookmark::default());
+        let counts = [0, 1].map(|offset| takeovers(&mut next, offset, &mut stored));
+        assert_eq!(counts, [has_lapsed.into(), 0]);
     }
+}
+
+#[test]
+fn all_that_a_dead_holder_could_start_counts_as_taken_over_even_after_a_clean_stop() {
+    let mut dead = open(Bookmark::at(0), "dies");
+    let mut stored = commit(&mut dead);
+    let mut started = 0;
+    while dead.admit(started) != Admission::AwaitCommit {
+        dead.done(started);
+        started += 1;
+    }
+    let mut second = open(stored.clone(), "stops");
+    second.close();
+    let mut third = open(commit(&mut second), "reads");
+    let counts = [started - 1, started].map(|offset| takeovers(&mut third, offset, &mut stored));
+    assert_eq!(counts, [1, 0]);
 }
 
 #[test]

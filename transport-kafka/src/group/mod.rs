@@ -1,28 +1,32 @@
 //! Reading topics as a member of a consumer group.
 
 mod bookmark;
-mod claim;
+mod commits;
 mod fetcher;
+mod leases;
 mod ledger;
 #[cfg(test)]
 mod ledger_tests;
 mod member;
 mod partition;
+mod start;
 mod stash;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{cell::Cell, collections::BTreeMap, sync::Arc, time::Instant};
 
 use postroad_core::{ErrorKind, Result, SmolStr, transport::Feed};
 use tokio::sync::{oneshot, watch};
 
-pub(crate) use claim::bookmarks;
+pub(crate) use bookmark::Bookmark;
+pub(crate) use commits::bookmarks;
 use member::Session;
 
 use crate::{
     broker::Broker,
     client::PartitionId,
     names::{Names, Place, stable_hash},
-    threads::{self, Bell},
+    registry::Registry,
+    threads::Bell,
     wire::Content,
 };
 
@@ -31,8 +35,18 @@ use crate::{
 pub(crate) struct Source {
     pub partitions: i32,
     pub content: Content,
-    /// Where a partition with no commit begins: at this time by the broker's clock, or at its start.
-    pub since: Option<i64>,
+    pub begin: Begin,
+}
+
+/// Where a partition is read from if the service has no position in it. Earlier ones sort first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Begin {
+    /// At the first offset that it ever had. What has been removed since is reported as lost.
+    Zero,
+    /// At the oldest record that it still has.
+    Oldest,
+    /// At this time in Unix milliseconds, by the broker's clock.
+    At(i64),
 }
 
 pub(crate) type Sources = BTreeMap<SmolStr, Source>;
@@ -79,6 +93,8 @@ pub(crate) struct Plan {
     /// Topics that are created again if they vanish.
     pub required: Vec<Place>,
     pub sources: watch::Receiver<Sources>,
+    /// Keeps copies of the commits, if they must never expire.
+    pub registry: Option<Arc<Registry>>,
 }
 
 impl Plan {
@@ -103,18 +119,19 @@ impl Group {
         let mut vital = broker.vitals.register(format!("the group {}", plan.name));
         let (broker, feed, bell) = (Arc::clone(broker), feed.clone(), Bell::default());
         let (stopping, closed, on_stop) = (feed.clone(), broker.closed.clone(), bell.clone());
-        broker.runtime.spawn(async move {
+        broker.spawn_task("waking a Kafka group", async move {
             closed.run_until_cancelled(stopping.stopped()).await;
             on_stop.ring();
         });
-        threads::spawn("kafka-member", move || {
+        Arc::clone(&broker).spawn_thread("kafka-member", move || {
+            let quiet_until = Cell::new(Instant::now());
             let mut on_joined = Some(on_joined);
             while !feed.is_stopped() && !broker.closed.is_cancelled() {
                 if broker.is_runtime_stalled() {
                     bell.wait(vital.down("the app's runtime stands still"));
                     continue;
                 }
-                let session = Session::new(&broker, &feed, &plan, &bell);
+                let session = Session::new(&broker, &feed, &plan, &bell, &quiet_until);
                 let Err(error) = session.and_then(|s| s.run(&mut vital, &mut on_joined)) else {
                     continue;
                 };

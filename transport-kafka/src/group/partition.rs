@@ -120,6 +120,16 @@ impl Partition {
         self.state().ledger.cursor()
     }
 
+    /// See [`Ledger::skip_to`].
+    pub fn skip_to(&self, position: i64) {
+        self.state().ledger.skip_to(position);
+    }
+
+    /// See [`Ledger::note_lapse`].
+    pub fn note_lapse(&self) {
+        self.state().ledger.note_lapse();
+    }
+
     pub fn is_idle(&self) -> bool {
         self.state().ledger.in_hand() == 0
     }
@@ -158,6 +168,7 @@ impl Partition {
                 Admission::Skip => drop(records.pop()),
                 Admission::Deliver { takeovers, progress } => {
                     let Some(mut incoming) = records.pop() else { break };
+                    state.ledger.note_read(offset, incoming.timestamp);
                     state.callers.extend(self.caller(&mut incoming).map(|caller| (offset, caller)));
                     let admitted = Admitted { offset, incoming, takeovers, progress };
                     if admitted.incoming.defect.is_some() && self.content != Content::Events {
@@ -205,7 +216,11 @@ impl Partition {
         let receipt = Receipt::new(Arc::clone(self) as Arc<dyn Settle>, offset as u64);
         let mut delivery = Delivery::new(incoming.envelope, receipt);
         (delivery.takeovers, delivery.progress) = (takeovers, progress);
-        delivery.defect = incoming.defect;
+        if incoming.newer_format {
+            delivery.newer_format = true;
+        } else {
+            delivery.defect = incoming.defect;
+        }
         delivery
     }
 
@@ -242,7 +257,7 @@ impl Partition {
             broker.write(place, record)
         };
         let mut written = write(&broker);
-        self.broker.runtime.spawn(async move {
+        self.broker.spawn_task("sending a reply", async move {
             while let Err(error) = written.await {
                 let is_awaited = deadline.is_some_and(|deadline| Instant::now() < deadline);
                 if !is_awaited
@@ -260,7 +275,7 @@ impl Partition {
     }
 }
 
-// A lease that outlived its partition would be renewed for ever.
+// Nothing may run under a lease whose partition is gone.
 impl Drop for Partition {
     fn drop(&mut self) {
         self.lease.revoke();

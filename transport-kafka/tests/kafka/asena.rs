@@ -263,3 +263,21 @@ mod conformance {
             size_limit, calls, not_found, durable_calls, takeover, fencing, poison;
     }
 }
+
+#[tokio::test]
+async fn replicas_of_asena_count_after_a_rollback() {
+    let fleet = Fleet::new().await;
+    let ours = fleet.app("mailer").routes(Seen::default().events("job.*")).start().await.unwrap();
+    ours.shutdown().await.unwrap();
+    let theirs: BaseConsumer = fleet.raw.client(&[("group.id", &fleet.name("mailer"))]);
+    theirs.subscribe(&[&fleet.name("evt")]).unwrap();
+    let has_joined =
+        || theirs.poll(Duration::ZERO).is_none() && theirs.assignment().unwrap().count() > 0;
+    eventually("their replica has joined", has_joined).await;
+
+    let operator = fleet.app("operator").start().await.unwrap();
+    let admin = Admin::new(&operator.client());
+    assert_eq!(admin.service("mailer").await.unwrap().replicas.len(), 1);
+    admin.remove_service("mailer").await.unwrap_err();
+    operator.shutdown().await.unwrap();
+}

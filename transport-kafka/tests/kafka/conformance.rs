@@ -18,7 +18,7 @@ suite! {
         events, retries, stops, progress, history, start_from_now, fan_out, addressing,
         ids, source, headers, raw_headers, raw_bytes, size_limit, odd_subjects,
         keys, keys_across_replicas, calls, call_errors, not_found, clock_skew, durable_calls,
-        takeover, fencing, poison, rolling_deploy, operations,
+        takeover, fencing, poison, rolling_deploy, rollback, stalls, operations,
         refused_dead_letters, garbage, data_loss, leftovers, secrets;
     On::disturbed().await => outage, reconnect;
 }

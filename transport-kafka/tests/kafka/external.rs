@@ -2,8 +2,8 @@
 
 use std::{ffi::OsStr, io::Write, os::unix::ffi::OsStrExt, process::Command};
 
-use futures::TryStreamExt;
-use postroad::{Bytes, ErrorKind, HandlerError, Router};
+use futures::{TryStreamExt, future::join_all};
+use postroad::{Bytes, Counter, ErrorKind, HandlerError, Router};
 use postroad_kafka::ExternalTopic;
 use postroad_testbed::{Kafka, LIMIT, Process, eventually, eventually_async};
 use rdkafka::{
@@ -11,7 +11,7 @@ use rdkafka::{
     producer::{FutureProducer, FutureRecord, Producer},
 };
 
-use crate::support::{Raw, Seen, app, fresh_name, transport};
+use crate::support::{Raw, Seen, app, backlog, count, fresh_name, stop, transport};
 
 fn kcat<A: AsRef<OsStr>>(topic: &str, arguments: &[A], input: &str) -> String {
     let mut command = Command::new("kcat");
@@ -199,8 +199,8 @@ async fn commits_pass_the_gaps_that_transactions_leave() {
     let worker =
         app("worker", &namespace, kafka).routes(seen.events(&topic)).start().await.unwrap();
     let group = format!("{namespace}.service.worker");
-    eventually("the commit is past the last record", || {
-        raw.commit_of(&group, &topic, 0).0 == Some(5)
+    eventually("the commit is past the last marker", || {
+        raw.commit_of(&group, &topic, 0).0 == Some(6)
     })
     .await;
     assert_eq!(seen.bodies(), ["one", "two"]);
@@ -227,4 +227,59 @@ async fn a_key_goes_to_the_partition_that_a_java_producer_picks() {
     };
     assert_eq!(places("java").len(), keys.len(), "{read}");
     assert_eq!(places("ours"), places("java"));
+}
+
+#[tokio::test]
+async fn the_markers_of_transactions_are_neither_backlog_nor_lost_data() {
+    let (topic, namespace, seen) = (external_topic(1).await, fresh_name(), Seen::default());
+    let raw = Raw(Kafka::shared());
+    let start = || {
+        let kafka = transport(raw.0).external(topic.as_str());
+        app("worker", &namespace, kafka).routes(seen.events(&topic)).start()
+    };
+    let worker = start().await.unwrap();
+    let producer: FutureProducer = raw.client(&[("transactional.id", &topic)]);
+    producer.init_transactions(LIMIT).unwrap();
+    for word in ["committed", "aborted"] {
+        producer.begin_transaction().unwrap();
+        producer.send(FutureRecord::<(), _>::to(&topic).payload(word), LIMIT).await.unwrap();
+        match word {
+            "committed" => producer.commit_transaction(LIMIT).unwrap(),
+            _ => producer.abort_transaction(LIMIT).unwrap(),
+        }
+    }
+    let group = format!("{namespace}.service.worker");
+    eventually("the commit passes both markers", || raw.commit_of(&group, &topic, 0).0 == Some(4))
+        .await;
+    assert_eq!(backlog(&worker, "worker", &topic).await, 0);
+    stop([worker]).await;
+
+    raw.delete_records(&topic, 4).await;
+    let worker = start().await.unwrap();
+    assert_eq!((seen.bodies(), count(&worker, Counter::DataLosses)), (vec!["committed".into()], 0));
+    stop([worker]).await;
+}
+
+#[tokio::test]
+async fn a_topics_size_limit_applies_to_each_event_and_not_to_a_batch() {
+    let (external, namespace, seen) = (fresh_name(), fresh_name(), Seen::default());
+    for topic in [&external, &format!("{namespace}.event.job")] {
+        Raw(Kafka::shared()).create(topic, 1, &[("max.message.bytes", "20000")]).await;
+    }
+    let kafka = transport(Kafka::shared()).external(external.as_str());
+    let worker = app("worker", &namespace, kafka).routes(seen.events(&external));
+    let worker = worker.start().await.unwrap();
+    let (client, bodies) = (worker.client(), Vec::from_iter((0..1000).map(|n| format!("{n:200}"))));
+    for subject in [&external, "job.added"] {
+        let emit = |body: &String| client.emit(subject, Bytes::from(body.clone()));
+        // The limit of one of the namespace's topics is found by a refusal, which a later batch may pass.
+        let in_order = |body| if subject == external { emit(body).key("one") } else { emit(body) };
+        let emits = join_all(bodies.iter().map(|body| in_order(body).into_future())).await;
+        assert_eq!(emits.into_iter().find_map(Result::err).map(|error| error.to_string()), None);
+        let refusal = emit(&"x".repeat(20_000)).await.unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::TooLarge, "{refusal}");
+    }
+    seen.until(1000).await;
+    assert!(seen.bodies() == bodies);
+    stop([worker]).await;
 }

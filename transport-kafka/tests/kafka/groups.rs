@@ -9,11 +9,15 @@ use std::{
 };
 
 use futures::future::{join, try_join_all};
-use postroad::{App, Bytes, Counter, HandlerError, Json, Router};
+use postroad::{Admin, Bytes, Counter, HandlerError, Json, Router, transport::StallKind};
 use postroad_testbed::{Kafka, LIMIT, eventually, eventually_async};
+use rdkafka::{
+    message::{Header, OwnedHeaders},
+    producer::FutureRecord,
+};
 use tokio_util::sync::CancellationToken;
 
-use crate::support::{Raw, Seen, app, count, fresh_name, transport};
+use crate::support::{Raw, Seen, app, count, fresh_name, stop, transport};
 
 /// A handler that counts its starts, and ends once it is let go.
 #[derive(Clone, Default)]
@@ -32,10 +36,6 @@ impl Gate {
     fn started(&self) -> usize {
         self.started.load(SeqCst)
     }
-}
-
-async fn stop(apps: impl IntoIterator<Item = App>) {
-    try_join_all(apps.into_iter().map(App::shutdown)).await.unwrap();
 }
 
 #[tokio::test]
@@ -227,4 +227,25 @@ async fn services_that_start_together_and_share_a_subject_run_each_call_once() {
     }
     stop(apps).await;
     assert_eq!(gate.started(), 30);
+}
+
+#[tokio::test]
+async fn a_record_of_a_newer_format_waits_and_shows_in_the_status() {
+    let (namespace, seen, raw) = (fresh_name(), Seen::default(), Raw(Kafka::shared()));
+    let worker = app("worker", &namespace, transport(raw.0).partitions(1)).routes(seen.worker());
+    let worker = worker.start().await.unwrap();
+    let topics = ["event.job", "call.job.ask"].map(|topic| format!("{namespace}.{topic}"));
+    for topic in &topics {
+        let headers = OwnedHeaders::new().insert(Header { key: "postroad-v", value: Some("2") });
+        raw.produce(FutureRecord::to(topic).partition(0).payload(&b"?"[..]).headers(headers)).await;
+    }
+    let is_shown = async || {
+        let status = Admin::new(&worker.client()).service("worker").await.unwrap();
+        assert_eq!(status.dead_letters, 0);
+        status.stalls.iter().any(|stall| (stall.kind, stall.count) == (StallKind::NewerFormat, 2))
+    };
+    eventually_async("the status names the stall", is_shown).await;
+    seen.assert_working(&worker, "later").await;
+    stop([worker]).await;
+    assert_eq!(raw.commit_of(&format!("{namespace}.service.worker"), &topics[0], 0).0, Some(0));
 }

@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use postroad::{App, Bytes, Counter, ErrorKind};
+use postroad::{App, Bytes, Counter, ErrorKind, Router};
 use postroad_kafka::KafkaTransport;
 use postroad_testbed::{Kafka, LIMIT, eventually};
 use rdkafka::{
-    ClientConfig, Offset, TopicPartitionList,
+    ClientConfig,
     consumer::{BaseConsumer, Consumer},
     mocking::MockCluster,
     types::{RDKafkaApiKey, RDKafkaRespErr},
 };
 
-use crate::support::{Disturbed, Raw, Seen, app, count, fresh_name, patient, transport};
+use crate::support::{Disturbed, Raw, Seen, app, count, fresh_name, stop, transport};
 
 async fn working(kafka: &Kafka, namespace: &str, seen: &Seen) -> App {
     let worker = app("worker", namespace, transport(kafka).partitions(1).request_partitions(1));
@@ -38,32 +38,63 @@ async fn a_topic_that_is_made_anew_at_once_is_read_from_its_start() {
     futures::try_join!(sender.shutdown(), worker.shutdown()).unwrap();
 }
 
-#[tokio::test]
-async fn a_gap_left_by_retention_is_counted_and_a_deleted_group_starts_again() {
-    let (namespace, seen, raw) = (fresh_name(), Seen::default(), Raw(Kafka::shared()));
-    working(raw.0, &namespace, &seen).await.shutdown().await.unwrap();
-    let sender = app("sender", &namespace, transport(raw.0)).start().await.unwrap();
-    for word in ["expired", "kept"] {
-        sender.client().emit("job.added", Bytes::from(word)).await.unwrap();
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_key_keeps_its_order_while_another_topic_is_deleted() {
+    let (turn, namespace, seen) = (Disturbed::take().await, fresh_name(), Seen::default());
+    let sender = app("sender", &namespace, transport(turn.kafka).partitions(1));
+    let sender = sender.start().await.unwrap();
+    let client = sender.client();
+    for subject in ["other.x", "job.opened"] {
+        client.emit(subject, ()).await.unwrap();
     }
-    let mut before = TopicPartitionList::new();
-    before.add_partition_offset(&format!("{namespace}.event.job"), 0, Offset::Offset(2)).unwrap();
-    raw.admin().delete_records(&before, &patient()).await.unwrap();
+    Raw(turn.kafka).delete(&[format!("{namespace}.event.other")]).await;
+    turn.kafka.proxy().delay(Duration::from_millis(50));
+    let reopened = tokio::spawn(client.emit("other.x", ()).into_future());
+    let mut emits = Vec::new();
+    while !reopened.is_finished() {
+        for _ in 0..5 {
+            let mut emit = client.emit("job.added", &emits.len()).key("one").into_future();
+            // The first poll gives it its place in line.
+            assert!(futures::poll!(&mut emit).is_pending());
+            emits.push(tokio::spawn(emit));
+        }
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+    let sent = emits.len();
+    assert!(join_all(emits).await.into_iter().all(|emit| emit.unwrap().is_ok()));
+    assert!(count(&sender, Counter::DataLosses) > 0);
+    turn.kafka.proxy().heal();
 
-    let start =
-        || app("worker", &namespace, transport(raw.0)).routes(seen.events("job.added")).start();
-    let worker = start().await.unwrap();
-    seen.until(2).await;
-    assert_eq!(count(&worker, Counter::DataLosses), 1);
-    worker.shutdown().await.unwrap();
+    let worker = app("worker", &namespace, transport(turn.kafka)).routes(seen.events("job.added"));
+    let worker = worker.start().await.unwrap();
+    seen.until(sent).await;
+    let misplaced = seen.bodies().into_iter().enumerate().find(|(n, body)| n.to_string() != *body);
+    assert_eq!(misplaced, None);
+    stop([sender, worker]).await;
+}
 
-    let group = format!("{namespace}.service.worker");
-    eventually("the group is empty", || raw.members(&group).is_empty()).await;
-    assert!(raw.admin().delete_groups(&[&group], &patient()).await.unwrap()[0].is_ok());
-    let worker = start().await.unwrap();
-    seen.until(3).await;
-    assert_eq!(seen.bodies(), ["before", "kept", "kept"]);
-    futures::try_join!(sender.shutdown(), worker.shutdown()).unwrap();
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn large_messages_cross_a_slow_link_once() {
+    let (turn, namespace, seen) = (Disturbed::take().await, fresh_name(), Seen::default());
+    let large = Bytes::from(vec![b'x'; 990_000]);
+    let start = |service, kafka: &Kafka, routes| {
+        let kafka = transport(kafka).partitions(1).request_partitions(1);
+        app(service, &namespace, kafka).routes(routes).start()
+    };
+    let answer = large.clone();
+    let answers = Router::new().request("file.get", move || std::future::ready(answer.clone()));
+    let near = start("near", &Kafka::at(turn.kafka.direct_address()), answers).await.unwrap();
+    let far = start("far", turn.kafka, seen.events("job.added")).await.unwrap();
+    // Each transfer then takes 7 s.
+    turn.kafka.proxy().throttle(140_000);
+    far.client().emit("job.added", large.clone()).await.unwrap();
+    seen.until(1).await;
+    assert!(far.client().send_as::<Bytes>("file.get", ()).await.unwrap() == large);
+    turn.kafka.proxy().heal();
+    stop([near, far]).await;
+    let group = format!("{namespace}.service.far");
+    assert_eq!(Raw(turn.kafka).commit_of(&group, &format!("{namespace}.event.job"), 0).0, Some(1));
+    assert_eq!(seen.all().len(), 1);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -1,15 +1,17 @@
 //! Brokers, and clients that know nothing of Postroad.
 
 use std::{
-    sync::{Arc, LazyLock},
+    io::Write,
+    sync::{Arc, LazyLock, Once},
     time::Duration,
 };
 
-use postroad::{App, AppBuilder, Bytes, Context, Counter, HandlerError, Router};
+use futures::future::try_join_all;
+use postroad::{Admin, App, AppBuilder, Bytes, Context, Counter, HandlerError, Router};
 use postroad_kafka::KafkaTransport;
 use postroad_testbed::{Kafka, LIMIT, eventually, eventually_async};
 use rdkafka::{
-    ClientConfig,
+    ClientConfig, Offset, TopicPartitionList,
     admin::{
         AdminClient, AdminOptions, AlterConfig, NewTopic, ResourceSpecifier, TopicReplication,
     },
@@ -80,6 +82,33 @@ impl Raw<'_> {
         groups.flat_map(|group| group.members()).map(|member| member.id().into()).collect()
     }
 
+    /// The node that leads a topic's first partition.
+    pub fn leader(&self, topic: &str) -> usize {
+        let found = self.client::<BaseConsumer>(&[]).fetch_metadata(Some(topic), LIMIT).unwrap();
+        found.topics()[0].partitions()[0].leader().try_into().unwrap()
+    }
+
+    /// The fewest copies in sync that any partition of `topic` has.
+    pub fn copies(&self, topic: &str) -> usize {
+        let found = self.client::<BaseConsumer>(&[]).fetch_metadata(Some(topic), LIMIT).unwrap();
+        found.topics()[0].partitions().iter().map(|partition| partition.isr().len()).min().unwrap()
+    }
+
+    /// Removes the records of a topic's first partition below `offset`, as retention would.
+    pub async fn delete_records(&self, topic: &str, offset: i64) {
+        let mut below = TopicPartitionList::new();
+        below.add_partition_offset(topic, 0, Offset::Offset(offset)).unwrap();
+        self.admin().delete_records(&below, &patient()).await.unwrap();
+    }
+
+    /// Removes a group with its commits, as their expiry would.
+    pub async fn delete_group(&self, group: &str) {
+        let admin = self.admin();
+        let is_deleted =
+            async || admin.delete_groups(&[group], &patient()).await.unwrap()[0].is_ok();
+        eventually_async("the group is empty and deleted", is_deleted).await;
+    }
+
     pub async fn create(&self, topic: &str, partitions: i32, settings: &[(&str, &str)]) {
         let mut new = NewTopic::new(topic, partitions, TopicReplication::Fixed(1));
         new.config.extend(settings);
@@ -110,7 +139,7 @@ impl Raw<'_> {
 
     /// What `group` has committed for a partition: the offset and its metadata.
     pub fn commit_of(&self, group: &str, topic: &str, partition: i32) -> (Option<i64>, String) {
-        let mut asked = rdkafka::TopicPartitionList::new();
+        let mut asked = TopicPartitionList::new();
         asked.add_partition(topic, partition);
         let client: BaseConsumer = self.client(&[("group.id", group)]);
         let found = client.committed_offsets(asked, LIMIT).unwrap();
@@ -138,11 +167,52 @@ pub fn fresh_name() -> String {
 }
 
 pub fn app(service: &str, namespace: &str, transport: KafkaTransport) -> AppBuilder {
+    keep_log();
     App::builder(service)
         .namespace(namespace)
         .transport(transport)
         .call_timeout(LIMIT)
         .publish_timeout(LIMIT)
+}
+
+pub async fn stop(apps: impl IntoIterator<Item = App>) {
+    try_join_all(apps.into_iter().map(App::shutdown)).await.unwrap();
+}
+
+/// How many events of `source` wait for `service`, as the status of all services has it.
+pub async fn backlog(app: &App, service: &str, source: &str) -> u64 {
+    let services = Admin::new(&app.client()).status().await.unwrap();
+    let backlogs =
+        services.iter().filter(|own| own.service == service).flat_map(|own| &own.backlogs);
+    backlogs.filter(|own| own.source == source).map(|own| own.unread + own.in_hand).sum()
+}
+
+static LOG: parking_lot::Mutex<Vec<String>> = parking_lot::Mutex::new(Vec::new());
+
+struct LogWriter;
+
+impl Write for LogWriter {
+    fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+        let text = String::from_utf8_lossy(line);
+        // The test harness shows it if the test fails.
+        eprint!("{text}");
+        LOG.lock().push(text.into());
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+fn keep_log() {
+    static STARTED: Once = Once::new();
+    STARTED.call_once(|| tracing_subscriber::fmt().with_writer(|| LogWriter).init());
+}
+
+/// How many lines that hold all of `words` the apps of this process have logged.
+pub fn logged(words: &[&str]) -> usize {
+    LOG.lock().iter().filter(|line| words.iter().all(|word| line.contains(word))).count()
 }
 
 pub fn count(app: &App, counter: Counter) -> u64 {

@@ -1,48 +1,82 @@
-//! The producers: their confirmations, and replacing them when they can no longer be trusted.
+//! The producers, and replacing them when they can no longer be trusted.
 
 use std::{
-    sync::{Arc, Weak, atomic::Ordering::Relaxed},
-    time::Duration,
+    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
 };
 
 use postroad_core::{Error, ErrorKind, Result};
-use rdkafka::{
-    ClientContext, Message,
-    config::RDKafkaLogLevel,
-    error::{KafkaError, RDKafkaErrorCode as Code},
-    producer::{DeliveryResult, Producer as _, ProducerContext, ThreadedProducer},
-};
+use rdkafka::producer::{Producer as _, PurgeConfig, ThreadedProducer};
 
-use super::{Broker, Flow, Topic, Write, never_stored};
+use super::{Broker, FAILOVER, reports::Reports, topic::Topic};
 use crate::{
     broker::topics::partitions,
     client::{self, Role},
-    names::Place,
     threads::Detached,
-    wire::Record,
 };
 
 /// librdkafka sleeps in whole milliseconds, but a record that comes after this time wakes it.
 const LINGER: Duration = Duration::from_micros(500);
+const PURGE_INTERVAL: Duration = Duration::from_millis(20);
 
 type Client = Detached<ThreadedProducer<Reports>>;
 
-/// Two clients, because a client's linger is fixed. With none, a crowd of records makes many small
-/// requests, and librdkafka's thread spins while records wait behind those in flight.
+/// Several clients, because a client's linger and batch size are fixed.
 pub(super) struct Producer {
-    pub prompt: Client,
-    pub batching: Client,
+    /// Goes up with each replacement.
+    pub generation: u64,
+    prompt: Client,
+    /// With no linger, a crowd of records makes many small requests, and librdkafka's thread spins
+    /// while records wait behind those in flight.
+    batching: Client,
+    /// For topics with a low size limit. The one at index `n` makes batches of up to 2ⁿ bytes.
+    small: [OnceLock<Client>; usize::BITS as usize],
 }
 
 impl Producer {
+    pub fn client(&self, batch_size: Option<usize>, batches: bool) -> &Client {
+        let usual = if batches { &self.batching } else { &self.prompt };
+        batch_size.and_then(|size| self.small[size.ilog2() as usize].get()).unwrap_or(usual)
+    }
+
+    /// Makes the client for batches of `size`, a power of two, and has it look `topic` up.
+    pub fn prepare_small_batches(
+        &self,
+        broker: &Arc<Broker>,
+        size: usize,
+        topic: &str,
+    ) -> Result<()> {
+        let slot = &self.small[size.ilog2() as usize];
+        if slot.get().is_none() {
+            // If another topic was quicker, its client does as well.
+            let _ = slot.set(broker.new_client(LINGER, size)?);
+        }
+        partitions(self.client(Some(size), true).client(), topic).map(drop)
+    }
+
     /// Asking through each client also brings its own view up to date.
     pub fn partitions(&self, topic: &str) -> Result<Option<i32>> {
         let prompt = partitions(self.prompt.client(), topic)?;
         Ok(prompt.min(partitions(self.batching.client(), topic)?))
     }
 
+    fn clients(&self) -> impl Iterator<Item = &Client> {
+        [&self.prompt, &self.batching]
+            .into_iter()
+            .chain(self.small.iter().filter_map(OnceLock::get))
+    }
+
     fn is_dead(&self) -> bool {
-        [&self.prompt, &self.batching].iter().any(|one| one.client().fatal_error().is_some())
+        self.clients().any(|one| one.client().fatal_error().is_some())
+    }
+
+    /// Gives back the records that wait here, and waits for the answers to those that were sent.
+    /// One that was sent and then purged could be stored after its successors.
+    fn retire(&self, broker: &Broker) {
+        while self.clients().any(|one| one.in_flight_count() > 0) && !broker.closed.is_cancelled() {
+            self.clients().for_each(|one| one.purge(PurgeConfig::default().queue()));
+            std::thread::sleep(PURGE_INTERVAL);
+        }
     }
 }
 
@@ -52,17 +86,30 @@ impl Broker {
         producer.ok_or_else(|| Error::new(ErrorKind::Shutdown, "the transport has closed"))
     }
 
-    /// The old producer is dropped, which reports its unsent records as purged.
+    fn new_client(self: &Arc<Self>, linger: Duration, batch_size: usize) -> Result<Client> {
+        let role = Role::Producer { linger, batch_size, timeout: self.failover_timeout() };
+        let supervisor = self.identity.supervisor.clone();
+        let reports = Reports { broker: Arc::downgrade(self), supervisor, batch_size };
+        client::create(&self.config, &self.identity.settings, role, reports).map(Detached::new)
+    }
+
+    /// Each topic moves to the new producer once the old one has reported on all of its records.
     pub fn replace_producer(self: &Arc<Self>) -> Result<()> {
         self.writer.losses_seen.store(self.losses(), Relaxed);
-        let create = |linger| {
-            let (role, reports) = (Role::Producer { linger }, Reports(Arc::downgrade(self)));
-            client::create(&self.config, &self.identity.settings, role, reports).map(Detached::new)
+        let new = Producer {
+            generation: self.producer().map_or(0, |old| old.generation + 1),
+            prompt: self.new_client(Duration::ZERO, self.config.batch_size())?,
+            batching: self.new_client(LINGER, self.config.batch_size())?,
+            small: std::array::from_fn(|_| OnceLock::new()),
         };
-        let new = Producer { prompt: create(Duration::ZERO)?, batching: create(LINGER)? };
-        self.known_topics().iter().for_each(|topic| topic.gate.lock().partitions = None);
-        *self.writer.producer.write() = Some(Arc::new(new));
-        Ok(())
+        let mut current = self.writer.producer.write();
+        if self.closed.is_cancelled() {
+            return Ok(());
+        }
+        let Some(old) = current.replace(Arc::new(new)) else { return Ok(()) };
+        drop(current);
+        let broker = Arc::clone(self);
+        self.spawn_thread("kafka-retire", move || old.retire(&broker))
     }
 
     fn known_topics(&self) -> Vec<Arc<Topic>> {
@@ -76,17 +123,14 @@ impl Broker {
     /// Looks into writes that are stuck, and replaces a producer that cannot be trusted.
     pub fn review_writes(self: &Arc<Self>, after_outage: bool) {
         let topics = self.known_topics();
-        let is_stuck = |topic: &&Arc<Topic>| {
-            let Flow { begun, ended } = &topic.flow;
-            ended.load(Relaxed) < topic.reviewed.swap(begun.load(Relaxed), Relaxed)
-                && topic.gate.lock().partitions.is_some()
-        };
-        let stuck: Vec<_> = topics.iter().filter(is_stuck).collect();
-        // One a round, since the leases wait for this thread.
-        let has_vanished = fastrand::choice(stuck)
-            .filter(|topic| matches!(self.partitions(&topic.name), Ok(None)))
-            .inspect(|topic| self.report_loss(&format!("the topic {} is gone", topic.name)))
-            .is_some();
+        for topic in &topics {
+            if topic.has_confirmed.swap(false, Relaxed) {
+                *self.writer.confirmed_at.lock() = Some(Instant::now());
+            }
+        }
+        let stuck: Vec<_> = topics.iter().filter(|topic| topic.review()).collect();
+        // One a round, since the pings wait for this thread.
+        let has_vanished = fastrand::choice(stuck).is_some_and(|topic| self.look_into(topic));
         // A broker that came back empty gives our producer's id to another, and then takes the
         // records of one for the other's duplicates. While nothing is under way a new id is free.
         let may_be_confused = after_outage && topics.iter().all(|topic| topic.under_way() == 0);
@@ -97,6 +141,22 @@ impl Broker {
         {
             tracing::warn!("could not replace the Kafka producer: {error}");
         }
+    }
+
+    /// Finds out why the writes to `topic` are stuck. Returns whether it has vanished.
+    fn look_into(&self, topic: &Topic) -> bool {
+        if self.has_vanished(&topic.name) {
+            self.report_loss(&format!("the topic {} is gone", topic.name));
+            return true;
+        }
+        // A client waits for a frozen node until it hears that the node has left the cluster. It is
+        // not asked otherwise, as a question that timed out would end a slow transfer before it.
+        if self.contact.have_nodes_changed_within(FAILOVER)
+            && let Ok(producer) = self.producer()
+        {
+            producer.clients().for_each(|one| _ = partitions(one.client(), &topic.name));
+        }
+        false
     }
 
     /// Whether the producer reaches the broker.
@@ -122,55 +182,5 @@ impl Broker {
         self.writer.producer.write().take();
         // Held records refer to their topic.
         self.known_topics().iter().for_each(|topic| topic.gate.lock().held.clear());
-    }
-}
-
-/// Receives the producer's confirmations.
-pub(super) struct Reports(Weak<Broker>);
-
-impl ClientContext for Reports {
-    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
-        tracing::debug!(target: "librdkafka", "{facility}: {message}");
-    }
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        tracing::debug!(target: "librdkafka", "{error}: {reason}");
-    }
-}
-
-impl ProducerContext for Reports {
-    type DeliveryOpaque = Box<Write>;
-
-    fn delivery(&self, result: &DeliveryResult<'_>, write: Box<Write>) {
-        let (error, message) = match result {
-            // librdkafka takes a later batch's success as proof of this one's. But a partition that
-            // has yet to hear from a producer accepts any batch, even if it refused the one before.
-            Ok(message) if message.offset() < 0 => {
-                let Some(broker) = self.0.upgrade() else { return };
-                let failure = broker.failure(&write.topic, write.began, "a later one overtook it");
-                return write.end(Err(failure));
-            }
-            Ok(message) => {
-                if matches!(write.topic.place, Place::Requests(..) | Place::Routes(_))
-                    && let rdkafka::Timestamp::LogAppendTime(millis) = message.timestamp()
-                    && let Some(broker) = self.0.upgrade()
-                {
-                    broker.clock.observe(millis, write.began.elapsed());
-                }
-                return write.end(Ok(message.offset()));
-            }
-            Err(failed) => failed,
-        };
-        let Some(broker) = self.0.upgrade() else { return };
-        // A purged record may have been stored, and a request is never sent twice.
-        let was_purged =
-            matches!(error.rdkafka_error_code(), Some(Code::PurgeQueue | Code::PurgeInflight));
-        let may_repeat = never_stored(error) || was_purged && !write.topic.is_for_requests();
-        if !may_repeat || !write.is_awaited() || broker.closed.is_cancelled() {
-            return broker.fail(*write, error);
-        }
-        let topic = Arc::clone(&write.topic);
-        topic.gate.lock().partitions = None;
-        broker.submit(&topic, Record::copy_of(message), write);
     }
 }

@@ -1,6 +1,10 @@
 //! One stay in a group: claiming the partitions that it assigns, committing, and letting them go.
 
+mod claim;
+mod commit;
+
 use std::{
+    cell::Cell,
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
@@ -11,8 +15,7 @@ use postroad_core::{
     transport::{Feed, Vital},
 };
 use rdkafka::{
-    Offset, TopicPartitionList,
-    consumer::{CommitMode, Consumer as _},
+    consumer::Consumer as _,
     error::{KafkaError, RDKafkaErrorCode as Code},
 };
 use tokio::{
@@ -20,17 +23,17 @@ use tokio::{
     task::JoinHandle,
 };
 
-use super::{Plan, Sharing, Sources, claim, fetcher::Fetcher, partition::Partition};
+use super::{
+    Plan, Sharing, Sources, commits, fetcher::Fetcher, leases::Leases, partition::Partition,
+};
 use crate::{
     broker::Broker,
-    client::{Consumer, PartitionId, Role, acknowledge, poll_now, unavailable},
+    client::{Consumer, PartitionId, Role, acknowledge, failed_to, poll_now, unavailable},
     config::invalid,
     threads::Bell,
 };
 
 const COMMIT_INTERVAL: Duration = Duration::from_millis(100);
-/// Kafka expires the offsets of topics that a group reads without subscribing to them.
-const RECOMMIT_INTERVAL: Duration = Duration::from_secs(600);
 const AUDIT_INTERVAL: Duration = Duration::from_secs(1);
 const BUSY_INTERVAL: Duration = Duration::from_millis(5);
 /// How long the engine gets to give back the calls that it has not started.
@@ -45,8 +48,9 @@ struct Held {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
-    /// Its first commit has yet to show that the group still counts it as ours.
-    Claimed,
+    /// It is claimed, but its last holder may still be running its records. It is not let go
+    /// meanwhile, since a replica that finds no holder starts at once.
+    Waiting,
     Reading,
     /// Running handlers may go on until then.
     Draining(Instant),
@@ -61,6 +65,9 @@ pub(super) struct Session<'a> {
     bell: &'a Bell,
     member: Consumer,
     fetcher: Fetcher,
+    leases: Leases,
+    /// Until then a replica whose partitions this one has taken may still run. It outlasts a session.
+    quiet_until: &'a Cell<Instant>,
     /// See [`Plan::stride`].
     stride: u32,
     news: watch::Receiver<Sources>,
@@ -90,6 +97,7 @@ impl<'a> Session<'a> {
         feed: &'a Feed,
         plan: &'a Plan,
         bell: &'a Bell,
+        quiet_until: &'a Cell<Instant>,
     ) -> Result<Self> {
         let losses = broker.losses();
         broker.ensure(&plan.required)?;
@@ -102,8 +110,11 @@ impl<'a> Session<'a> {
         let mut news = plan.sources.clone();
         news.mark_changed();
         let (now, stride) = (Instant::now(), plan.stride());
+        let fetcher = Fetcher::start(broker, feed, group, stride)?;
         Ok(Self {
-            fetcher: Fetcher::start(broker, feed, &plan.name, stride)?,
+            leases: Leases::start(broker, group, fetcher.client())?,
+            fetcher,
+            quiet_until,
             stride,
             broker,
             feed,
@@ -148,23 +159,29 @@ impl<'a> Session<'a> {
             let losses = self.broker.losses();
             let suspects_loss = std::mem::replace(&mut self.losses, losses) != losses;
             self.audit(suspects_loss || failure.is_some())?;
+            self.end_waiting();
             self.retire();
-            let claimed = self.claim();
             self.commit();
+            let claimed = self.claim();
             self.finish_revocation()?;
             if self.is_leaving && self.held.is_empty() {
-                return failure.map_or(Ok(()), |why| Err(unavailable("read", why)));
+                return failure.map_or(Ok(()), Err);
             }
-            let is_settled = self.held.values().all(|held| held.stage == Stage::Reading);
+            let is_settled = self.held.keys().eq(&self.wanted)
+                && self
+                    .held
+                    .values()
+                    .all(|held| matches!(held.stage, Stage::Waiting | Stage::Reading));
+            let mut pause = if is_settled { COMMIT_INTERVAL } else { BUSY_INTERVAL } * self.stride;
             match claimed {
-                Err(error) => drop(vital.down(error.message())),
+                Err(error) => pause = vital.down(error.message()).min(COMMIT_INTERVAL),
                 Ok(()) if (self.is_member || self.subscribed.is_empty()) && is_settled => {
                     vital.up();
                     on_joined.take().map(|start| start.send(Ok(())));
                 }
                 Ok(()) => {}
             }
-            self.bell.wait(if is_settled { COMMIT_INTERVAL } else { BUSY_INTERVAL } * self.stride);
+            self.bell.wait(pause);
         }
     }
 
@@ -173,6 +190,8 @@ impl<'a> Session<'a> {
             return Ok(());
         }
         self.sources = self.news.borrow_and_update().clone();
+        // The commits of a topic that no replica reads may expire.
+        self.committed.retain(|(topic, _)| self.sources.contains_key(topic));
         let topics: Vec<_> = match &self.plan.sharing {
             Sharing::Seats(topic) => vec![topic.clone()],
             _ => self.sources.keys().cloned().collect(),
@@ -182,7 +201,7 @@ impl<'a> Session<'a> {
             if names.is_empty() {
                 self.member.unsubscribe();
             } else {
-                self.member.subscribe(&names).map_err(|why| unavailable("subscribe", why))?;
+                self.member.subscribe(&names).map_err(|why| failed_to("subscribe", why))?;
             }
             self.subscribed = topics;
         }
@@ -203,7 +222,8 @@ impl<'a> Session<'a> {
             if change.is_assignment {
                 self.assigned.extend(change.partitions);
                 self.is_member = true;
-                acknowledge(&self.member, true).map_err(|why| unavailable("rebalance", why))?;
+                self.leases.joined();
+                acknowledge(&self.member, true).map_err(|why| failed_to("rebalance", why))?;
             } else {
                 self.owes_revocation = true;
                 change.partitions.iter().for_each(|id| _ = self.assigned.remove(id));
@@ -212,8 +232,8 @@ impl<'a> Session<'a> {
             if change.is_lost && !change.is_assignment {
                 self.is_member = false;
                 vital.down("it has gone on without this replica");
-                for (_, held) in self.held.extract_if(.., |id, _| !self.wanted.contains(id)) {
-                    held.partition.lease.revoke();
+                for (id, _) in self.held.extract_if(.., |id, _| !self.wanted.contains(id)) {
+                    self.leases.revoke(&id);
                 }
                 self.fetcher.update([]);
             }
@@ -242,10 +262,10 @@ impl<'a> Session<'a> {
                 | Code::InconsistentGroupProtocol),
             ) => Err(invalid(format_args!("could not join the group {group}: {why}"))),
             Some(Code::UnknownTopicOrPartition | Code::Fatal) => {
-                Err(unavailable("stay in it", error))
+                Err(failed_to("stay in it", error))
             }
             _ if matches!(error, KafkaError::MessageConsumptionFatal(_)) => {
-                Err(unavailable("stay in it", error))
+                Err(failed_to("stay in it", error))
             }
             _ => Ok(()),
         }
@@ -259,8 +279,7 @@ impl<'a> Session<'a> {
         }
         let mut ids: Vec<_> = self.committed.iter().cloned().collect();
         ids.dedup_by(|a, b| a.0 == b.0);
-        ids.retain(|id| self.sources.contains_key(&id.0));
-        let marks = claim::bookmarks(self.fetcher.client(), &ids).unwrap_or_default();
+        let marks = commits::bookmarks(self.fetcher.client(), &ids).unwrap_or_default();
         self.last_audit = Instant::now();
         ids.iter().zip(marks).try_for_each(|(id, mark)| self.expect_commit(id, mark.is_some()))
     }
@@ -282,7 +301,7 @@ impl<'a> Session<'a> {
         for (id, Held { partition, stage }) in &mut self.held {
             let lease = &partition.lease;
             let is_over = !self.wanted.contains(id) || !lease.is_held(now.into());
-            if is_over && matches!(stage, Stage::Claimed | Stage::Reading) {
+            if is_over && *stage == Stage::Reading {
                 // Calls that are cancelled after a recall are answered, and not run elsewhere.
                 if !lease.is_lost(now.into()) {
                     lease.recall();
@@ -293,6 +312,9 @@ impl<'a> Session<'a> {
                 self.fetcher.update([]);
             }
             let Stage::Draining(deadline) = *stage else { continue };
+            if now < deadline && lease.is_lost(now.into()) {
+                partition.note_lapse();
+            }
             let is_noticed = self.recall.as_ref().is_none_or(JoinHandle::is_finished);
             let is_late = now >= deadline && is_noticed || self.broker.closed.is_cancelled();
             if is_late && keeps_calls && !lease.is_lost(now.into()) {
@@ -310,90 +332,10 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Takes up wanted partitions. One topic's trouble does not hold up the others.
-    fn claim(&mut self) -> Result<()> {
-        let is_due = |id: &&PartitionId| !self.owes_revocation && !self.held.contains_key(*id);
-        let ids: Vec<_> = self.wanted.iter().filter(is_due).cloned().collect();
-        let mut marks = claim::bookmarks(self.fetcher.client(), &ids)?;
-        claim::excuse_living_holders(self.broker, &self.plan.name, &mut marks);
-        let mut marks = marks.into_iter();
-        let mut outcome = Ok(());
-        for ids in ids.chunk_by(|a, b| a.0 == b.0) {
-            let marks: Vec<_> = marks.by_ref().take(ids.len()).collect();
-            ids.iter()
-                .zip(&marks)
-                .try_for_each(|(id, mark)| self.expect_commit(id, mark.is_some()))?;
-            let source = &self.sources[&ids[0].0];
-            let ledgers = claim::ledgers(self.broker, source, ids, marks);
-            let ledgers = ledgers.map_err(|error| outcome = Err(error)).unwrap_or_default();
-            for (id, ledger) in ids.iter().zip(ledgers) {
-                let links = (self.broker, self.feed, self.bell);
-                let partition = Partition::new(id.clone(), source.content.clone(), ledger, links);
-                self.held.insert(
-                    id.clone(),
-                    Held { partition: Arc::new(partition), stage: Stage::Claimed },
-                );
-            }
-        }
-        outcome
-    }
-
-    fn commit(&mut self) {
-        let is_urgent = |held: &Held| {
-            matches!(held.stage, Stage::Claimed | Stage::Closed(_)) || held.partition.is_urgent()
-        };
-        if self.last_commit.elapsed() < COMMIT_INTERVAL && !self.held.values().any(is_urgent) {
-            return;
-        }
-        let always = self.last_full_commit.elapsed() > RECOMMIT_INTERVAL;
-        let mut list = TopicPartitionList::new();
-        let mut commits = Vec::new();
-        for (id, Held { partition, .. }) in &self.held {
-            let Some(commit) = partition.begin_commit(always) else { continue };
-            let mut entry = list.add_partition(&id.0, id.1);
-            // Only a negative offset is refused.
-            let _ = entry.set_offset(Offset::Offset(commit.mark.offset()));
-            entry.set_metadata(commit.mark.metadata());
-            commits.push((Arc::clone(partition), commit));
-        }
-        if commits.is_empty() {
-            return;
-        }
-        self.last_commit = Instant::now();
-        let outcome = self.member.commit(&list, CommitMode::Sync);
-        let is_stored =
-            outcome.inspect_err(|why| tracing::debug!("a commit failed: {why}")).is_ok();
-        if always && is_stored {
-            self.last_full_commit = self.last_commit;
-        }
-        let mut claimed = Vec::new();
-        for (partition, commit) in commits {
-            partition.end_commit(commit, is_stored);
-            let Some(held) = self.held.get_mut(&partition.id) else { continue };
-            match held.stage {
-                Stage::Claimed if is_stored => {
-                    held.stage = Stage::Reading;
-                    self.committed.insert(partition.id.clone());
-                    self.broker.keep_renewed(&partition.lease, self.last_commit);
-                    claimed.push(partition);
-                }
-                Stage::Closed(since) => {
-                    let is_overdue =
-                        since.elapsed() > GRACE && !self.wanted.contains(&partition.id);
-                    if is_stored || is_overdue {
-                        self.held.remove(&partition.id);
-                    }
-                }
-                _ => {}
-            }
-        }
-        if claimed.is_empty() { self.fetcher.wake() } else { self.fetcher.update(claimed) }
-    }
-
     fn finish_revocation(&mut self) -> Result<()> {
         if self.owes_revocation && self.held.keys().all(|id| self.wanted.contains(id)) {
             self.owes_revocation = false;
-            acknowledge(&self.member, false).map_err(|why| unavailable("rebalance", why))?;
+            acknowledge(&self.member, false).map_err(|why| failed_to("rebalance", why))?;
         }
         Ok(())
     }

@@ -1,0 +1,127 @@
+//! Opening a topic's gate: finding or creating the topic, and choosing the size of its batches.
+
+use std::{
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::{Duration, Instant},
+};
+
+use postroad_core::{Error, ErrorKind, Result};
+
+use super::{
+    Broker, overtaken,
+    producer::Producer,
+    topic::{Route, Topic},
+};
+use crate::{client::unavailable, names::Place};
+
+/// How long a subject that was served before may take to get its topic back.
+const RESPONDER_RETURNS: Duration = Duration::from_secs(5);
+const RETRY: Duration = Duration::from_millis(50);
+const REPORTS_POLL: Duration = Duration::from_millis(5);
+/// For a topic whose limit Kafka does not tell. Java's producers send batches of this size.
+const CAUTIOUS_BATCH: usize = 16 << 10;
+/// By how much batches shrink when the broker refuses a size that should have fitted.
+const SHRINK: usize = 16;
+
+impl Broker {
+    /// Finds or creates the topic, and lets its held records through or fails them.
+    pub(super) async fn open(self: Arc<Self>, topic: Arc<Topic>) {
+        let started = Instant::now();
+        loop {
+            // A record that the producer still has may come back, and must go before the held ones.
+            while topic.in_producer.load(SeqCst) > 0 && !self.closed.is_cancelled() {
+                tokio::time::sleep(REPORTS_POLL).await;
+            }
+            let found = self.unblock({
+                let topic = Arc::clone(&topic);
+                move |broker| broker.find_route(&topic)
+            });
+            let found = found.await;
+            if self.conclude_opening(&topic, found, started) {
+                return;
+            }
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+
+    fn find_route(self: &Arc<Self>, topic: &Topic) -> Result<Route> {
+        let producer = self.producer()?;
+        let partitions = match producer.partitions(&topic.name)? {
+            Some(count) => count,
+            None => self.create_for_writing(topic, &producer)?,
+        };
+        self.await_leaders(&topic.name, partitions);
+        let batch_size = self.batch_size_for(topic);
+        if let Some(size) = batch_size {
+            producer.prepare_small_batches(self, size, &topic.name)?;
+        }
+        Ok(Route { partitions, generation: producer.generation, batch_size })
+    }
+
+    fn create_for_writing(&self, topic: &Topic, producer: &Producer) -> Result<i32> {
+        if let Place::Requests(subject, target) = &topic.place {
+            if !self.is_known_to_controller(&topic.name) {
+                let who = target.as_deref().unwrap_or("any service");
+                let why = format_args!("{subject} is not served by {who}");
+                return Err(Error::new(ErrorKind::NotFound, why));
+            }
+        } else {
+            self.ensure(std::slice::from_ref(&topic.place))?;
+        }
+        producer
+            .partitions(&topic.name)?
+            .ok_or_else(|| unavailable("find a new topic", &topic.name))
+    }
+
+    /// A topic's size limit applies to a whole batch, and librdkafka does not split one that is refused.
+    /// The namespace's own topics take the usual size, unless someone has lowered their limit.
+    fn batch_size_for(&self, topic: &Topic) -> Option<usize> {
+        let gate = topic.gate.lock();
+        let (last, was_refused) =
+            (gate.last_route.and_then(|route| route.batch_size), gate.needs_smaller_batches);
+        drop(gate);
+        if !was_refused && !matches!(topic.place, Place::External(_)) {
+            return last;
+        }
+        let usual = self.config.batch_size();
+        let mut limit = self.size_limit(&topic.name).unwrap_or(CAUTIOUS_BATCH);
+        let last = last.unwrap_or(usual);
+        if was_refused && limit >= last {
+            limit = last / SHRINK;
+        }
+        // Each size takes a client, so there are few sizes.
+        (limit < usual).then(|| 1 << limit.max(1).ilog2())
+    }
+
+    /// Returns whether no record is held any more.
+    fn conclude_opening(&self, topic: &Topic, found: Result<Route>, started: Instant) -> bool {
+        let mut gate = topic.gate.lock();
+        gate.held.retain(|(_, write)| write.is_awaited());
+        let may_return = gate.last_route.is_some() && started.elapsed() < RESPONDER_RETURNS;
+        let refusal = match found {
+            Ok(route) => {
+                for write in topic.open(&mut gate, route) {
+                    write.end(Err(overtaken(topic)));
+                }
+                self.pass(topic, &mut gate);
+                None
+            }
+            Err(error) => match error.kind() {
+                ErrorKind::Unavailable => None,
+                ErrorKind::NotFound if may_return => None,
+                ErrorKind::NotFound | ErrorKind::Shutdown => Some(error),
+                _ => {
+                    let refusal = Error::new(ErrorKind::PublishFailed, error.message());
+                    Some(refusal.with_source(error).confined())
+                }
+            },
+        };
+        if let Some(refusal) = refusal {
+            gate.held.drain(..).for_each(|(_, write)| write.end(Err(refusal.clone())));
+            // Names that lead nowhere must not pile up.
+            self.writer.topics.write().remove(&topic.place);
+        }
+        gate.is_opening = !gate.held.is_empty();
+        !gate.is_opening
+    }
+}

@@ -1,0 +1,168 @@
+//! Finding out where to read a partition from.
+
+use std::{ops::Range, sync::Arc};
+
+use postroad_core::Result;
+use rdkafka::{Message, Offset};
+
+use super::{Begin, Source, bookmark::Bookmark, ledger::Ledger};
+use crate::{
+    broker::{Broker, offsets_at},
+    client::PartitionId,
+    registry::Registry,
+    scan::peek,
+    wire::Content,
+};
+
+/// Where some partitions of one topic start.
+pub(super) struct Start {
+    pub ledgers: Vec<Ledger>,
+    pub findings: Findings,
+}
+
+/// What is to be reported once the start is committed, and so will not be found again.
+#[derive(Default)]
+pub(super) struct Findings {
+    gaps: Vec<String>,
+    warnings: Vec<String>,
+}
+
+impl Findings {
+    pub fn report(&self, broker: &Broker) {
+        self.gaps.iter().for_each(|gap| broker.count_loss(gap));
+        self.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    }
+}
+
+/// Opens a ledger for each partition: from its commit, or else from the copy of that in `registry`,
+/// or else where `source` begins.
+pub(super) fn find(
+    broker: &Broker,
+    registry: Option<&Arc<Registry>>,
+    source: &Source,
+    ids: &[PartitionId],
+    mut marks: Vec<Option<Bookmark>>,
+) -> Result<Start> {
+    let logs = broker.bounds(ids)?;
+    let mut findings = Findings::default();
+    if let Some(registry) = registry
+        && marks.contains(&None)
+    {
+        restore(broker, registry, ids, &logs, &mut marks, &mut findings)?;
+    }
+    let mut firsts = vec![0; ids.len()];
+    if marks.contains(&None) {
+        firsts = first_offsets(broker, source.begin, ids, &logs)?;
+    }
+    let holds_events = !matches!(source.content, Content::Requests(_));
+    if holds_events && source.begin == Begin::Oldest {
+        let new = (0..ids.len()).filter(|&nth| marks[nth].is_none() && logs[nth].start > 0);
+        let shortened: Vec<_> = new.map(|nth| (&ids[nth], logs[nth].start)).collect();
+        findings.warnings.extend(describe_history(broker, &shortened));
+    }
+
+    let mut ledgers = Vec::new();
+    for (nth, mark) in marks.into_iter().enumerate() {
+        let mut mark = mark.unwrap_or_else(|| Bookmark::at(firsts[nth]));
+        let gap = fit_to_log(&mut mark, &logs[nth]);
+        // Requests that retention removed had long expired.
+        if holds_events && let Some(gap) = gap {
+            let (topic, partition) = &ids[nth];
+            findings.gaps.push(format!("partition {partition} of {topic} {gap}"));
+        }
+        ledgers.push(Ledger::open(mark, &broker.identity.replica, logs[nth].end, holds_events));
+    }
+    Ok(Start { ledgers, findings })
+}
+
+fn first_offsets(
+    broker: &Broker,
+    begin: Begin,
+    ids: &[PartitionId],
+    logs: &[Range<i64>],
+) -> Result<Vec<i64>> {
+    Ok(match begin {
+        Begin::Zero => vec![0; ids.len()],
+        Begin::Oldest => logs.iter().map(|log| log.start).collect(),
+        Begin::At(time) => {
+            let found = offsets_at(&broker.lookup, ids, Offset::Offset(time))?;
+            found.into_iter().zip(logs).map(|(offset, log)| offset.unwrap_or(log.end)).collect()
+        }
+    })
+}
+
+/// Fills in missing commits from their copies.
+///
+/// Kafka drops commits when they expire, and also with their topic. A copy must not be used on a
+/// topic that was made anew, so it is checked against the last record that was read.
+fn restore(
+    broker: &Broker,
+    registry: &Registry,
+    ids: &[PartitionId],
+    logs: &[Range<i64>],
+    marks: &mut [Option<Bookmark>],
+    findings: &mut Findings,
+) -> Result<()> {
+    registry.read_news(broker)?;
+    let mut doubtful = Vec::new();
+    for nth in 0..ids.len() {
+        let position = registry.routes().positions.get(&ids[nth]).cloned();
+        let (None, Some(position)) = (&marks[nth], position) else { continue };
+        let (copy, log) = (Bookmark::read(position.offset, &position.metadata), &logs[nth]);
+        match copy.last_read {
+            Some((offset, time)) if log.contains(&offset) => {
+                doubtful.push((nth, copy, offset, time))
+            }
+            Some(_) => marks[nth] = Some(copy),
+            // There is nothing to check it against, so it counts only if it skips nothing.
+            None if copy.next <= log.start => marks[nth] = Some(copy),
+            None => {}
+        }
+    }
+    let asked: Vec<_> = doubtful.iter().map(|&(nth, _, offset, _)| (&ids[nth], offset)).collect();
+    let found = peek(broker, &asked, |record| (record.offset(), record.timestamp().to_millis()))?;
+    for ((nth, copy, offset, time), found) in doubtful.into_iter().zip(found) {
+        // Compaction may have removed the record.
+        if found.is_some_and(|found| found.0 == offset && found.1.unwrap_or_default() != time) {
+            let (topic, partition) = &ids[nth];
+            findings
+                .gaps
+                .push(format!("partition {partition} of {topic} was deleted and made anew"));
+            marks[nth] = Some(Bookmark::at(logs[nth].start));
+        } else {
+            marks[nth] = Some(copy);
+        }
+    }
+    Ok(())
+}
+
+/// Says how much history is left, given the partitions that have lost some and their first offsets.
+fn describe_history(broker: &Broker, shortened: &[(&PartitionId, i64)]) -> Option<String> {
+    let ((topic, _), _) = shortened.first()?;
+    let times = peek(broker, shortened, |record| record.timestamp().to_millis());
+    let extent = match times.unwrap_or_default().into_iter().flatten().flatten().min() {
+        Some(oldest) => {
+            let minutes = broker.clock.best_guess().saturating_sub(oldest).max(0) / 60_000;
+            format!("{} h {} min", minutes / 60, minutes % 60)
+        }
+        None => "to the events that Kafka still holds".into(),
+    };
+    Some(format!(
+        "the history of {topic} reaches back only {extent}: older events have been removed"
+    ))
+}
+
+/// Moves a bookmark that lies outside the log into it, and describes the gap.
+fn fit_to_log(mark: &mut Bookmark, log: &Range<i64>) -> Option<String> {
+    let (offset, next) = (mark.offset(), mark.next);
+    if next > log.end {
+        *mark = Bookmark::at(log.start);
+        return Some(format!("ends at {}, though it was read up to {next}", log.end));
+    }
+    (offset < log.start).then(|| {
+        mark.unsettled.retain(|&offset| offset >= log.start);
+        mark.progress.retain(|&offset, _| offset >= log.start);
+        mark.next = next.max(log.start);
+        format!("begins at {}, though it was handled only up to {offset}", log.start)
+    })
+}
