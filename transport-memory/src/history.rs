@@ -23,6 +23,7 @@ pub(crate) struct History {
     bytes: usize,
     /// Where the next small payloads go.
     chunk: BytesMut,
+    has_trimmed: bool,
 }
 
 impl History {
@@ -44,9 +45,15 @@ impl History {
             && let Some(oldest) = self.events.pop_front()
         {
             self.bytes -= oldest.size();
+            self.has_trimmed = true;
             trimmed += 1;
         }
         trimmed
+    }
+
+    /// The oldest event, if there were older ones.
+    pub fn oldest_since_trimming(&self) -> Option<&Envelope> {
+        if self.has_trimmed { self.events.front() } else { None }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Envelope> {

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
+    time::Duration,
 };
 
 use foldhash::HashMap;
@@ -141,8 +142,16 @@ impl Namespace {
 
     fn subscribe(&mut self, service: &SmolStr, segment: &SmolStr, from: StartFrom) {
         let queue = self.queue(service, Source::Segment(segment.clone()));
-        let segment = self.segments.entry(segment.clone()).or_default();
+        let (name, segment) = (segment, self.segments.entry(segment.clone()).or_default());
         if !segment.subscribers.contains(&queue) {
+            if let (StartFrom::Beginning, Some(oldest)) =
+                (from, segment.history.oldest_since_trimming())
+            {
+                let reach = Duration::from_millis(Envelope::now().saturating_sub(oldest.timestamp));
+                tracing::warn!(
+                    "{service} gets only the last {reach:?} of {name}.*: older events were trimmed"
+                );
+            }
             segment.subscribers.push(queue);
             let now = Instant::now();
             for event in segment.history.iter().filter(|_| from == StartFrom::Beginning) {
@@ -262,15 +271,6 @@ impl Namespace {
                 self.forget(&service, |_| true, true);
             }
         }
-    }
-
-    /// Every pattern that the service has listened to, those of its running replicas first.
-    pub fn recorded_patterns(&self, service: &str) -> Vec<Pattern> {
-        let mut patterns = self.live_patterns(service);
-        let recorded = self.services.get(service).into_iter().flat_map(|known| &known.patterns);
-        let stranded: Vec<_> = recorded.filter(|own| !patterns.contains(own)).cloned().collect();
-        patterns.extend(stranded);
-        patterns
     }
 
     /// The event patterns of the service's running replicas.

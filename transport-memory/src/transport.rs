@@ -178,7 +178,8 @@ impl MicroserviceTransport for MemoryTransport {
 
     async fn sibling_patterns(&self) -> Result<Vec<Pattern>> {
         let (mut state, link) = self.reach()?;
-        Ok(state.namespace(link).recorded_patterns(&link.identity.service))
+        let service = state.namespace(link).services.get(&link.identity.service);
+        Ok(service.into_iter().flat_map(|service| &service.patterns).cloned().collect())
     }
 
     async fn hand_over(&self, pattern: &Pattern, event: Envelope) -> Result<()> {

@@ -228,7 +228,7 @@ impl Port {
 
     fn note_target(&self, target: Option<SmolStr>) {
         if let Some(target) = target {
-            self.targets.note(&target, &self.transport, &self.identity);
+            self.targets.note(target, &self.transport, &self.identity);
         }
     }
 

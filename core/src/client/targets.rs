@@ -22,31 +22,47 @@ const MOST_TARGETS: usize = 1000;
 
 /// The services that one transport has sent events to. Dropping it ends the questions.
 #[derive(Default)]
-pub(super) struct Targets(Mutex<(HashSet<SmolStr>, JoinSet<()>)>);
+pub(super) struct Targets {
+    seen: Arc<Mutex<HashSet<SmolStr>>>,
+    tasks: Mutex<JoinSet<()>>,
+}
 
 impl Targets {
     /// Asks about `target` in the background, if this was the first event for it.
-    pub fn note(&self, target: &SmolStr, transport: &DynTransport, identity: &Identity) {
-        let (seen, tasks) = &mut *self.0.lock();
-        if seen.len() < MOST_TARGETS && seen.insert(target.clone()) {
-            let task = watch(target.clone(), Arc::downgrade(transport), identity.stalls.clone());
-            tasks.spawn(identity.supervisor.watch("the check of a target", task));
+    pub fn note(&self, target: SmolStr, transport: &DynTransport, identity: &Identity) {
+        let mut seen = self.seen.lock();
+        if seen.len() >= MOST_TARGETS || !seen.insert(target.clone()) {
+            return;
         }
+        let (seen, stalls) = (Arc::clone(&self.seen), identity.stalls.clone());
+        let transport = Arc::downgrade(transport);
+        let mut tasks = self.tasks.lock();
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(identity.supervisor.watch("the check of a target", async move {
+            // Its events may only have been dropped, so the next one must ask again.
+            if was_unknown(&target, transport, stalls).await {
+                seen.lock().remove(&target);
+            }
+        }));
     }
 
     pub fn stop(&self) {
-        self.0.lock().1.abort_all();
+        self.tasks.lock().abort_all();
     }
 }
 
 /// Reports a stall for as long as events wait for `target` and it has never listened.
-async fn watch(target: SmolStr, transport: Weak<dyn MicroserviceTransport>, stalls: Stalls) {
+async fn was_unknown(
+    target: &str,
+    transport: Weak<dyn MicroserviceTransport>,
+    stalls: Stalls,
+) -> bool {
     let mut stall = None;
     loop {
-        let Some(transport) = transport.upgrade() else { return };
-        let Some(operations) = transport.operations() else { return };
-        match operations.is_unknown_target(&target).await {
-            Ok(false) => return,
+        let Some(transport) = transport.upgrade() else { return false };
+        let Some(operations) = transport.operations() else { return false };
+        match operations.is_unknown_target(target).await {
+            Ok(false) => return stall.is_some(),
             Ok(true) if stall.is_none() => {
                 let why = format_args!(
                     "no service named {target} has ever run, so the events sent to it wait: \

@@ -6,6 +6,7 @@
 
 mod attempt;
 mod batch;
+mod clock;
 mod events;
 mod inbound;
 mod read_ahead;
@@ -18,7 +19,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use tokio::{sync::RwLock, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use attempt::report_waiting;
+pub(crate) use attempt::Wait;
 pub use batch::{BatchLimits, BatchOutcome, batched};
 pub use inbound::Inbound;
 pub use route::{Route, RouteId, RouteKind, RouteSettings};

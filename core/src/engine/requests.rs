@@ -208,6 +208,7 @@ impl Dispatcher {
             }
             keep
         });
+        self.route.swept.notify_waiters();
         let cut_off = self.wiring.cut_off.is_cancelled();
         for (_, (task, request)) in &self.running {
             if cut_off || request.receipt.lease().is_lost(now) {

@@ -9,13 +9,10 @@ use std::{
 };
 
 use smol_str::SmolStr;
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    BatchLimits,
-    attempt::{Outcome, Passages},
-    runner::Ran,
-};
+use super::{BatchLimits, attempt::Outcome, clock::Passages, runner::Ran};
 use crate::{
     Attempts, Backoff, Client, Error, HandlerRuns, Pattern, Result, Settings,
     settings::check_handling,
@@ -121,6 +118,8 @@ pub(super) struct BoundRoute {
     runs: Option<Arc<HandlerRuns>>,
     pub passages: Arc<Passages>,
     pub stalls: Stalls,
+    /// Notified when its dispatcher has looked for work that may no longer start.
+    pub swept: Notify,
     /// Cancelled when its dispatcher begins to drain.
     pub stopping: CancellationToken,
 }
@@ -150,6 +149,7 @@ impl BoundRoute {
             runs,
             passages,
             stalls: identity.stalls.clone(),
+            swept: Notify::new(),
             stopping,
         };
         Ok(Arc::new(bound))

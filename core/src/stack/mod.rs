@@ -13,6 +13,7 @@ use bytes::Bytes;
 use futures::{TryFutureExt, future::BoxFuture};
 use tower::{BoxError, Service};
 
+use crate::panics;
 use shared::Shared;
 
 /// What flows through a [`Stack`]: an [`Inbound`](crate::Inbound) or an
@@ -94,11 +95,18 @@ impl<M: Message> Service<M> for Stack<M> {
     type Future = futures::future::MapErr<Reply<M>, fn(M::Error) -> BoxError>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
-        self.poll_ready.as_ref().map_or(Poll::Ready(Ok(())), |poll_ready| poll_ready(cx))
+        let Some(poll_ready) = &self.poll_ready else { return Poll::Ready(Ok(())) };
+        // The call that follows meets the panic again, and fails that one message.
+        panics::catch(|| poll_ready(cx)).unwrap_or(Poll::Ready(Ok(())))
     }
 
     fn call(&mut self, message: M) -> Self::Future {
-        self.run(message).map_err(M::box_error)
+        // The caller may be a buffer's worker, which every later message needs alive.
+        let reply = panics::catch(|| self.run(message)).unwrap_or_else(|panic| {
+            let error = M::unbox_error(format!("a layer panicked: {panic}").into());
+            Box::pin(std::future::ready(Err(error)))
+        });
+        reply.map_err(M::box_error)
     }
 }
 

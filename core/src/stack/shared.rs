@@ -2,7 +2,6 @@
 
 use std::{
     future::poll_fn,
-    pin::pin,
     sync::Arc,
     task::{Context, Poll, Wake, Waker, ready},
 };
@@ -13,7 +12,7 @@ use parking_lot::Mutex;
 use tower::{BoxError, Service};
 
 use super::{Message, Reply};
-use crate::engine::report_waiting;
+use crate::engine::Wait;
 
 /// Tower lets a service take one message each time that it is ready, so messages wait in turn.
 pub(super) struct Shared<S> {
@@ -58,16 +57,43 @@ impl<S: Send + 'static> Shared<S> {
             return reply;
         }
         let shared = Arc::clone(self);
+        let mut message = scopeguard::guard(message, {
+            let shared = Arc::clone(self);
+            |message| shared.use_up_readiness(message)
+        });
         Box::pin(async move {
-            let turn = in_line(shared.turn.lock()).await;
-            let reply = in_line(poll_fn(|cx| {
-                shared.waiters.next_message.register(cx.waker());
-                shared.try_call(&mut message)
-            }))
-            .await;
-            drop(turn);
+            let wait = Wait::begin();
+            let reply = shared.call_in_turn(&mut message).await;
+            drop(wait);
             reply.await
         })
+    }
+
+    async fn call_in_turn<M: Message>(&self, message: &mut Option<M>) -> Reply<M>
+    where
+        S: Service<M, Response = Bytes, Error: Into<BoxError>, Future: Send>,
+    {
+        let _turn = self.turn.lock().await;
+        poll_fn(|cx| {
+            self.waiters.next_message.register(cx.waker());
+            self.try_call(message)
+        })
+        .await
+    }
+
+    /// A service that was asked for readiness reserves its capacity until it is called, even a
+    /// permit that other services share. So if the last message in line gives up, the service still
+    /// gets that message. Its reply is dropped unpolled, so the message goes no further.
+    fn use_up_readiness<M: Message>(self: Arc<Self>, mut message: Option<M>)
+    where
+        S: Service<M, Response = Bytes, Error: Into<BoxError>, Future: Send>,
+    {
+        if message.is_some()
+            && self.turn.try_lock().is_ok()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime.spawn(async move { drop(self.call_in_turn(&mut message).await) });
+        }
     }
 
     /// Passes `message` to the service, if that is ready.
@@ -105,17 +131,4 @@ impl<S: Send + 'static> Shared<S> {
         // It may have become ready before the waker was in the list.
         poll()
     }
-}
-
-/// Awaits `wait`, and meanwhile keeps the handler's timeout from running.
-async fn in_line<F: Future>(wait: F) -> F::Output {
-    let mut wait = pin!(wait);
-    poll_fn(|cx| {
-        let polled = wait.as_mut().poll(cx);
-        if polled.is_pending() {
-            report_waiting();
-        }
-        polled
-    })
-    .await
 }

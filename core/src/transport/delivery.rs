@@ -60,6 +60,9 @@ pub struct Progress {
     /// A run was cut off before it ended.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub interrupted: bool,
+    /// Patterns that were handed a copy of their own, so that their handlers do not run for this one.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub other_copies: Vec<SmolStr>,
     /// The handler that was started alone and has not come back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub solo: Option<SoloRun>,

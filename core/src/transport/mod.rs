@@ -81,8 +81,8 @@ pub trait MicroserviceTransport: Send + Sync + 'static {
         self.health().problem.map_or(Ok(()), |why| Err(Error::new(ErrorKind::Unavailable, why)))
     }
 
-    /// The event patterns that this service's replicas have listened to and that were not removed,
-    /// with those of running replicas first. It covers every `listen` that returned before this call.
+    /// The event patterns that this service's replicas have listened to and that were not removed.
+    /// It covers every `listen` that returned before this call.
     ///
     /// The engine asks before it skips events, so that neither a deploy nor a rollback loses any.
     async fn sibling_patterns(&self) -> Result<Vec<Pattern>> {

@@ -31,6 +31,8 @@ pub enum StallKind {
     Layer,
     /// This replica has sent events to a service that has never run.
     UnknownService,
+    /// The outbox's relay cannot read its rows, or the broker does not take some.
+    Outbox,
     /// A transport's own reason, or a kind that only a later release knows.
     #[serde(other)]
     Other,
@@ -46,6 +48,7 @@ impl StallKind {
         Self::NewerFormat,
         Self::Layer,
         Self::UnknownService,
+        Self::Outbox,
         Self::Other,
     ];
 
@@ -59,6 +62,7 @@ impl StallKind {
             Self::NewerFormat => "newer_format",
             Self::Layer => "layer",
             Self::UnknownService => "unknown_service",
+            Self::Outbox => "outbox",
             Self::Other => "other",
         }
     }

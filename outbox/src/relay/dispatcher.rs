@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use postroad_core::{MessageId, Result, transport::Identity};
+use postroad_core::{
+    MessageId, Result,
+    transport::{Identity, StallGuard, StallKind, Stalls},
+};
 use sqlx::PgPool;
 use tokio::{
     sync::watch,
@@ -47,6 +50,9 @@ pub(super) struct Dispatcher {
     last_activity: Option<Instant>,
     next_look: Instant,
     failures: u32,
+    stalls: Stalls,
+    /// Set while the database cannot be read.
+    stall: Option<StallGuard>,
 }
 
 /// What there is to do in a lane.
@@ -59,6 +65,8 @@ struct Work {
     aside: Aside,
     has_pass: bool,
     failures: u32,
+    /// Set from a failed pass until the rows are sent again.
+    stall: Option<StallGuard>,
     /// When the next pass may start. The lane that has waited longest goes first.
     turn: Instant,
 }
@@ -81,6 +89,8 @@ impl Dispatcher {
             last_activity: None,
             next_look: Instant::now(),
             failures: 0,
+            stalls: identity.stalls.clone(),
+            stall: None,
             shared,
         }
     }
@@ -127,15 +137,12 @@ impl Dispatcher {
         if Instant::now() >= self.next_look {
             match self.look().await {
                 Ok(wait) => {
-                    if std::mem::take(&mut self.failures) > 0 {
-                        tracing::info!("the outbox's relay reaches the database again");
-                    }
+                    (self.failures, self.stall) = (0, None);
                     self.next_look = (Instant::now() + wait).min(self.leases.renewal());
                 }
                 Err(error) => {
-                    if self.failures == 0 {
-                        tracing::warn!("the outbox's relay cannot read the database: {error}");
-                    }
+                    let why = format_args!("the outbox's relay cannot read the database: {error}");
+                    self.stall = Some(self.stalls.raise(StallKind::Outbox, why));
                     self.failures = self.failures.saturating_add(1);
                     self.lookout.forget();
                     self.next_look = Instant::now() + RETRY.wait(self.failures);
@@ -259,14 +266,13 @@ impl Dispatcher {
         }
         let Lane { service, transport } = &lane;
         match result {
-            Ok(()) if work.aside.is_empty() && std::mem::take(&mut work.failures) > 0 => {
-                tracing::info!(service, transport, "the outbox's rows are sent again");
-            }
+            Ok(()) if work.aside.is_empty() => (work.failures, work.stall) = (0, None),
             Ok(()) => {}
             Err(error) => {
-                if work.failures == 0 {
-                    tracing::warn!(service, transport, "the outbox's rows must wait: {error}");
-                }
+                let why = format_args!(
+                    "the outbox's rows of {service} for {transport} must wait: {error}"
+                );
+                work.stall = Some(self.stalls.raise(StallKind::Outbox, why));
                 work.failures = work.failures.saturating_add(1);
                 work.turn += RETRY.wait(work.failures);
             }
@@ -296,6 +302,7 @@ impl Work {
             aside,
             has_pass,
             failures,
+            stall: None,
             turn: Instant::now(),
         }
     }

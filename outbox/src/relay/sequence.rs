@@ -6,7 +6,7 @@
 use postroad_core::{Error, Result};
 
 use super::news::{Lane, Span};
-use crate::sql::{self, BY_INDEX, Connections, Literal};
+use crate::sql::{BY_INDEX, Connections, Literal};
 
 /// Bounds the time of the search for repeated values under a very large backlog.
 const MOST_ROWS_SEARCHED: usize = 1_000_000;

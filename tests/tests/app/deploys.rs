@@ -148,3 +148,39 @@ async fn events_of_a_pattern_that_no_replica_runs_are_bounded_and_their_trimming
     let counters = &rolled_back.outlet().unwrap().identity().counters;
     assert_eq!((notes.take().len(), counters.get(Counter::UnsubscribedTrimmed)), (50, 7));
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_event_is_kept_for_each_pattern_that_matches_it() {
+    let (wide, narrow) = ("order.*", "order.paid");
+    for returning in [&[wide][..], &[narrow], &[wide, narrow]] {
+        let (notes, test) = (Notes::default(), TestBroker::new().await);
+        let build = |patterns: &[&'static str]| {
+            let add =
+                |routes: Router, &pattern| routes.event(pattern, noting(&notes, pattern, false));
+            patterns.iter().fold(Router::new().event("order.created", nothing), add)
+        };
+        test.start("shop", build(&[wide, narrow])).await.stop().await.unwrap();
+        test.start("shop", build(&[])).await;
+        emit_and_settle(&test, &["order.paid"]).await;
+
+        test.start("shop", build(returning)).await;
+        test.settled().await;
+
+        let once_each: Vec<_> = returning.iter().map(|pattern| format!("{pattern}1")).collect();
+        assert_eq!(notes.take_sorted(), once_each);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_misspelt_target_is_a_stall_again_after_its_events_were_dropped() {
+    let test = TestBroker::new().await;
+    let shop = test.start("shop", Router::new()).await;
+    for _ in 0..2 {
+        shop.client().to("typo").emit("a", ()).await.unwrap();
+        sleep(seconds(1)).await;
+        assert_eq!(shop.health().stalls.len(), 1);
+        Admin::new(&test.client()).remove_service("typo").await.unwrap();
+        sleep(seconds(30)).await;
+        assert_eq!(shop.health().stalls, []);
+    }
+}

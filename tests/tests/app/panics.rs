@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use postroad::{Endpoint, Handler, Json, Router, batch, testing::TestBroker};
+use postroad::{
+    Endpoint, Handler, Inbound, Json, Next, Router, batch, from_fn, testing::TestBroker,
+};
+use tower::buffer::BufferLayer;
 
 use crate::support::*;
 
@@ -119,4 +122,18 @@ async fn a_stop_goes_on_past_a_hook_whose_error_panics() {
 
     assert_eq!(shop.await.stop().await.unwrap_err().code(), "HANDLER_ERROR");
     assert_eq!(test.emitted::<()>("last").len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_layer_that_panics_under_a_buffer_fails_only_its_own_event() {
+    let check = from_fn(|message: Inbound, next: Next<Inbound>| {
+        if message.envelope().subject.as_str() == "a.bad" {
+            blow_up();
+        }
+        next.run(message)
+    });
+    let buffered = nothing.layer(BufferLayer::<Inbound>::new(64)).layer(check);
+    let test = shop(Router::new().event("a.*", buffered)).await;
+    emit_and_settle(&test, &["a.bad", "a.good", "a.good"]).await;
+    assert_eq!(test.dead_letters("shop").len(), 1);
 }

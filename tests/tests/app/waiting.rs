@@ -13,7 +13,7 @@ use tokio::{
 };
 use tower::{
     ServiceBuilder,
-    limit::{ConcurrencyLimitLayer, RateLimitLayer},
+    limit::{ConcurrencyLimitLayer, GlobalConcurrencyLimitLayer, RateLimitLayer},
     load_shed::LoadShedLayer,
     timeout::TimeoutLayer,
 };
@@ -159,8 +159,9 @@ async fn a_stop_gives_back_what_still_waits_for_a_layer() {
     }
     sleep(seconds(1)).await;
 
+    let start = Instant::now();
     old.stop().await.unwrap();
-    assert_eq!(notes.take().len(), 1);
+    assert_eq!((notes.take().len(), start.elapsed()), (1, seconds(0)));
 
     test.start("shop", Router::new().event("a", notes.handler(""))).await;
     test.settled().await;
@@ -178,4 +179,63 @@ async fn a_layer_that_is_never_ready_is_a_stall_and_a_slow_line_is_not() {
         sleep(seconds(100)).await;
         assert_eq!(Vec::from_iter(shop.health().stalls.iter().map(|stall| stall.kind)), stalls);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stop_gives_back_a_call_that_waits_for_a_layer() {
+    let test = TestBroker::new().await;
+    let limited = nothing.layer(RateLimitLayer::new(1, seconds(60)));
+    let old = test.start("shop", Router::new().request("ask", limited)).await;
+    test.client().send::<()>("ask", ()).await.unwrap();
+    let call = tokio::spawn(test.client().send::<()>("ask", ()).into_future());
+    sleep(seconds(1)).await;
+    test.start("shop", Router::new().request("ask", nothing)).await;
+
+    old.stop().await.unwrap();
+
+    call.await.unwrap().unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_gives_up_keeps_no_permit_of_a_shared_limit() {
+    let test = TestBroker::new().await;
+    let (limit, routes) = (GlobalConcurrencyLimitLayer::new(1), slow().request("ask", nothing));
+    test.start_with("shop", |app| app.inbound_layer(limit).routes(routes)).await;
+    test.client().emit("a", ()).await.unwrap();
+    sleep(millis(10)).await;
+    test.client().send::<()>("ask", ()).timeout(millis(200)).await.unwrap_err();
+    sleep(seconds(5)).await;
+
+    let start = Instant::now();
+    emit_and_settle(&test, &["a"]).await;
+    assert_eq!(start.elapsed().as_secs(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_on_many_emits_at_once_or_on_those_of_a_batch_costs_no_attempt() {
+    async fn forward(client: Client, count: usize) {
+        join_all((0..count).map(|_| client.emit("b", ()).into_future())).await;
+    }
+    let each = async |client: Client| forward(client, 40).await;
+    let all = async |client: Client, events: Vec<Context>| forward(client, events.len()).await;
+    let all = batch(all, 64, millis(10)).timeout(seconds(2));
+    let limit = |app: AppBuilder| app.outbound_layer(five_a_second());
+    assert_no_dead_letter(Router::new().event("a", all), limit).await;
+    let test = TestBroker::new().await;
+    test.start_with("shop", |app| limit(app).routes(Router::new().event("a", each.attempts(1))))
+        .await;
+    emit_and_settle(&test, &["a"; 20]).await;
+    assert_eq!(test.dead_letters("shop").len(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_that_emits_for_ever_under_a_limit_times_out_in_the_end() {
+    async fn chatter(client: Client) {
+        while client.emit("b", ()).await.is_ok() {}
+    }
+    let test = TestBroker::new().await;
+    let routes = Router::new().event("a", chatter.attempts(1).timeout(seconds(1)));
+    test.start_with("shop", |app| app.outbound_layer(five_a_second()).routes(routes)).await;
+    emit_and_settle(&test, &["a"]).await;
+    assert_eq!(test.dead_letters("shop").len(), 1);
 }

@@ -5,6 +5,7 @@ use std::sync::{
     atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
 };
 
+use postroad::transport::StallKind;
 use postroad_testbed::eventually;
 
 use crate::support::{Fault, Shop, numbered};
@@ -53,14 +54,17 @@ async fn a_sequence_that_goes_back_under_a_running_relay_is_noticed() {
         refused.fetch_add(1, SeqCst);
         if down.load(SeqCst) { Fault::Refuse } else { Fault::None }
     });
-    let _orders = orders.start().await.unwrap();
+    let orders = orders.start().await.unwrap();
     shop.sql(&restart_at(100)).await;
     shop.sql(&numbered(1, 10)).await;
     eventually("the relay has tried the old rows", || refusals.load(SeqCst) > 0).await;
+    let stalls = || Vec::from_iter(orders.health().stalls.iter().map(|stall| stall.kind));
+    eventually("the refusal is a stall", || stalls() == [StallKind::Outbox]).await;
 
     shop.sql(&restart_at(1)).await;
     shop.sql(&numbered(11, 20)).await;
     is_down.store(false, SeqCst);
 
     assert_eq!(seen.numbers(20).await, Vec::from_iter(1..=20));
+    eventually("the stall ends", || stalls().is_empty()).await;
 }

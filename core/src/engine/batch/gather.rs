@@ -19,7 +19,11 @@ use super::{
     BatchHandler, Ticket,
     split::{Member, Verdict, settle},
 };
-use crate::{HandlerError, Inbound, engine::runner::ReportDelay, settings::after};
+use crate::{
+    HandlerError, Inbound,
+    engine::{Wait, runner::ReportDelay},
+    settings::after,
+};
 
 /// How long a batch with a late event still waits: enough for the other keys that one batch freed.
 const BRIEF_WAIT: Duration = Duration::from_millis(1);
@@ -56,6 +60,8 @@ impl Gatherer {
         mut is_late: bool,
     ) -> Result<(), HandlerError> {
         let ticket = message.extension::<Ticket>().ok_or("the route has no batch limits")?;
+        // Each call of the batch has a timeout of its own.
+        let _wait = Wait::begin();
         loop {
             let mut seat = self.seat(message, ticket);
             if is_late {

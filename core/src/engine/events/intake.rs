@@ -8,40 +8,14 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::{Dispatcher, Ended, Event, EventId, progress};
+use super::{Dispatcher, Event, EventId, progress};
 use crate::{
-    Counter, Pattern, PatternSet,
-    engine::runner::Task,
-    transport::{Delivery, HandlerProgress, StallKind},
+    Counter,
+    transport::{Delivery, HandlerProgress},
 };
 
 /// After this many deaths of its holders an event runs alone.
 const TAKEOVERS_TO_SUSPECT: u32 = 2;
-
-/// Events that no handler of this replica matches, but that the service may want in another build.
-///
-/// Only an answer to a question asked after they were read can say so. One question covers all that
-/// came while the one before it was under way, which makes skipping cheap.
-#[derive(Default)]
-pub(super) struct Strays {
-    unasked: Vec<EventId>,
-    asked: Vec<EventId>,
-    question: Option<Task>,
-}
-
-impl Strays {
-    pub const TOKEN: usize = usize::MAX;
-
-    pub fn abort(&self) {
-        self.question.as_ref().inspect(|question| question.abort());
-    }
-
-    /// Sends them through admission again, which releases them.
-    pub fn cancel(&mut self, admitted: &mut VecDeque<EventId>) {
-        self.question = None;
-        admitted.extend(self.asked.drain(..).chain(self.unasked.drain(..)));
-    }
-}
 
 impl Dispatcher {
     pub(super) fn take_in(&mut self, batch: Vec<Delivery>) {
@@ -69,7 +43,9 @@ impl Dispatcher {
                 key.map(|key| self.key_hasher.hash_one((envelope.subject.first_segment(), key)));
             let was_alone = progress.as_ref().is_some_and(|progress| progress.solo.is_some());
             self.read_ahead.active.add(size);
-            let may_have_run = takeovers > 0 || progress.is_some() || envelope.handler.is_some();
+            let may_have_run = takeovers > 0
+                || envelope.handler.is_some()
+                || progress.as_deref().is_some_and(progress::shows_a_run);
             let id = self.events.insert(Event {
                 may_have_run,
                 envelope,
@@ -124,14 +100,14 @@ impl Dispatcher {
         }
         let matches = self.patterns.matching(&self.events[id].envelope.subject).len();
         if matches == 0 {
-            return self.strays.unasked.push(id);
+            return self.strays.add(id);
         }
         self.upgrade_progress(id);
         let replayed_for = self.replayed_for(id);
         for nth in 0..matches {
             let event = &self.events[id];
             let handler = self.patterns.matching(&event.envelope.subject)[nth];
-            let record = self.handlers[handler].key.read(event.progress.as_deref());
+            let record = self.handlers[handler].record_in(event.progress.as_deref());
             if let HandlerProgress::Failed(failures) = record
                 && replayed_for.is_none_or(|named| self.may_be_same_handler(named, handler))
             {
@@ -158,68 +134,6 @@ impl Dispatcher {
     fn may_be_same_handler(&self, one: usize, other: usize) -> bool {
         let (a, b) = (&self.handlers[one].route.route, &self.handlers[other].route.route);
         one == other || (a.shares_name && b.shares_name && a.pattern == b.pattern)
-    }
-
-    pub(super) fn ask_about_strays(&mut self) {
-        if self.strays.question.is_some() || self.strays.unasked.is_empty() {
-            return;
-        }
-        std::mem::swap(&mut self.strays.asked, &mut self.strays.unasked);
-        let transport = Arc::clone(self.wiring.outlet.transport());
-        let stalls = self.wiring.identity().stalls.clone();
-        self.strays.question = Some(self.runner.spawn(Strays::TOKEN, None, async move {
-            let ask = || transport.sibling_patterns();
-            Ended::Siblings(
-                stalls.persist(StallKind::HandOver, "read the service's patterns", ask).await,
-            )
-        }));
-    }
-
-    /// Releases the strays of leases that were given up, since the answer may never come.
-    pub(super) fn sweep_strays(&mut self, now: Instant) {
-        for strays in [&mut self.strays.asked, &mut self.strays.unasked] {
-            let is_given_up = |id: &mut EventId| !self.events[*id].receipt.lease().is_held(now);
-            self.admitted.extend(strays.extract_if(.., is_given_up));
-        }
-    }
-
-    pub(super) fn place_strays(&mut self, sibling_patterns: &[Pattern]) {
-        self.strays.question = None;
-        if self.stopping {
-            return self.strays.cancel(&mut self.admitted);
-        }
-        let mut siblings = PatternSet::new(sibling_patterns);
-        for id in std::mem::take(&mut self.strays.asked) {
-            let envelope = &self.events[id].envelope;
-            if let Some(&wanted_by) = siblings.matching(&envelope.subject).first() {
-                self.hand_over(id, sibling_patterns[wanted_by].clone());
-            } else if envelope.target.is_some() {
-                let error = format!("no running replica has a handler for {}", envelope.subject);
-                let job = self.add_job(id, None);
-                self.write_dead_letter(job, error);
-            } else {
-                self.count(Counter::EventsSkipped);
-                self.settle(id);
-            }
-        }
-    }
-
-    fn hand_over(&mut self, id: EventId, pattern: Pattern) {
-        let Event { envelope, progress, may_have_run, .. } = &self.events[id];
-        let mut event = (**envelope).clone();
-        if *may_have_run {
-            let mut progress = progress.as_deref().cloned().unwrap_or_default();
-            progress.interrupted = true;
-            progress::attach(&mut event, &progress);
-        }
-        let stalls = self.wiring.identity().stalls.clone();
-        let transport = Arc::clone(self.wiring.outlet.transport());
-        let job = self.add_job(id, None);
-        self.write(job, async move {
-            let write = || transport.hand_over(&pattern, event.clone());
-            stalls.persist(StallKind::HandOver, "hand an event over", write).await;
-            Counter::EventsHandedOver
-        });
     }
 
     /// Moves an event between the read-ahead and the much larger allowance for waiting.

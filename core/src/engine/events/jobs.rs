@@ -12,6 +12,7 @@ use crate::{
         batch::Ticket,
         runner::{Ran, Started, Task},
     },
+    panics::SafeDrop,
     settings::after,
     transport::{DeadLetter, HandlerProgress, StallKind},
 };
@@ -129,7 +130,9 @@ impl Dispatcher {
         ran.computed.inspect(|&computed| self.handlers[handler].pace.record(computed));
         self.acquit(id, handler);
         match ran.outcome {
-            Outcome::Succeeded(_) => {
+            Outcome::Succeeded(reply) => {
+                // The bytes of a reply can be owned by a value of the user's.
+                drop(SafeDrop(Some(reply)));
                 self.count(Counter::EventsHandled);
                 self.innocents += usize::from(self.events[self.jobs[id].event].is_suspect);
                 self.end_job(id, true);

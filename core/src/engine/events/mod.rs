@@ -7,6 +7,7 @@ mod intake;
 mod jobs;
 mod progress;
 mod solo;
+mod strays;
 mod unreadable;
 mod waiting;
 
@@ -29,9 +30,9 @@ use crate::{
     Counter, Envelope, Pattern, PatternSet,
     transport::{Lane, Progress, Receipt, Room, StallGuard},
 };
-use intake::Strays;
 use progress::ProgressKey;
 use solo::Company;
+use strays::Strays;
 use unreadable::BlockedKeys;
 use waiting::Waiting;
 
@@ -354,6 +355,7 @@ impl Dispatcher {
             self.strays.abort();
             self.handlers.iter().for_each(|handler| handler.route.stopping.cancel());
         }
+        self.handlers.iter().for_each(|handler| handler.route.swept.notify_waiters());
     }
 }
 

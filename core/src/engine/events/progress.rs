@@ -49,21 +49,33 @@ impl ProgressKey {
         labels.iter().enumerate().map(key).collect()
     }
 
-    /// How far the handler has got with an event that has this progress.
-    pub fn read(&self, progress: Option<&Progress>) -> HandlerProgress {
-        match progress.and_then(|progress| progress.handlers.get(&self.text)) {
-            Some(HandlerProgress::Finished) if self.is_certain => HandlerProgress::Finished,
-            Some(&HandlerProgress::Failed(failures)) => HandlerProgress::Failed(failures),
-            _ => HandlerProgress::Failed(0),
-        }
-    }
-
     pub fn write(&self, progress: &mut Progress, record: HandlerProgress) {
         if let HandlerProgress::Failed(failures) = record {
             progress.attempts = progress.attempts.max(failures);
         }
         progress.handlers.insert(self.text.clone(), record);
     }
+}
+
+impl Handler {
+    /// How far it has got with an event that has this progress.
+    pub(super) fn record_in(&self, progress: Option<&Progress>) -> HandlerProgress {
+        let Some(progress) = progress else { return HandlerProgress::Failed(0) };
+        if progress.other_copies.iter().any(|other| other == self.route.route.pattern.as_str()) {
+            return HandlerProgress::Finished;
+        }
+        match progress.handlers.get(&self.key.text) {
+            Some(HandlerProgress::Finished) if self.key.is_certain => HandlerProgress::Finished,
+            Some(&HandlerProgress::Failed(failures)) => HandlerProgress::Failed(failures),
+            _ => HandlerProgress::Failed(0),
+        }
+    }
+}
+
+/// Whether a handler may have run for an event that has this progress.
+pub(super) fn shows_a_run(progress: &Progress) -> bool {
+    let Progress { attempts, handlers, finished, interrupted, solo, other_copies: _ } = progress;
+    *attempts > 0 || *interrupted || solo.is_some() || !(handlers.is_empty() && finished.is_empty())
 }
 
 /// 48 bits of FNV-1a in hexadecimal. It is stored, so it must be the same in every release, and it
