@@ -12,6 +12,7 @@ mod reader;
 mod selection;
 mod shards;
 mod site;
+mod tenancy;
 mod unpack;
 
 use std::{collections::BTreeSet, sync::Arc};

@@ -19,9 +19,10 @@ const MOST_FOREIGN_ENTRIES: usize = 128;
 const THIN: usize = 8;
 /// How many such reads follow each other, two at a time, so that Redis and the decoder overlap.
 const THIN_READS: usize = 16;
-/// How many streams that had no backlog are looked at beside those that have. Of very many, a
-/// share of `1 / MOST_QUIET` is.
+/// How many streams that had no backlog are looked at beside those that have.
 const MOST_QUIET: usize = 32;
+/// With thousands of streams each read takes more of them, so that all come up within so many reads.
+const MOST_TURNS: usize = 32;
 
 pub(super) struct Selection {
     pub streams: Vec<Arc<Holding>>,
@@ -69,10 +70,11 @@ impl Selector {
         let budget = self.entries_for(room);
         let (busy, quiet): (Vec<_>, Vec<_>) =
             eligible.iter().copied().partition(|holding| holding.has_backlog.load(SeqCst));
-        let mut streams = in_turn(&busy, budget.min(MOST_ENTRIES), &mut self.cursors[0]);
+        let most_busy = budget.min(MOST_ENTRIES.max(busy.len() / MOST_TURNS));
+        let mut streams = in_turn(&busy, most_busy, &mut self.cursors[0]);
         let sharing = if busy.is_empty() { quiet.len() } else { streams.len() };
         let most_quiet =
-            if busy.is_empty() { usize::MAX } else { MOST_QUIET.max(quiet.len() / MOST_QUIET) };
+            if busy.is_empty() { usize::MAX } else { MOST_QUIET.max(quiet.len() / MOST_TURNS) };
         streams.extend(in_turn(&quiet, most_quiet, &mut self.cursors[1]));
         let has_thin_backlog = !busy.is_empty() && self.entry_messages < THIN;
         let most = match has_thin_backlog {

@@ -47,7 +47,7 @@ local function refresh(stream, group, me, idle)
   return count == STEP_ENTRIES
 end
 
--- Renews a replica's lease on a family. `Renewal` in keeper.rs names what it returns.
+-- Renews a replica's lease on a family. `Renewal` in tenancy.rs names what it returns.
 -- KEYS: replicas, owners, meta, streams...
 -- ARGV: consumer, group, lease, is stopping, the shard count that the replica knows, claim idle (0
 -- where there are no peers).

@@ -169,3 +169,23 @@ async fn status_lists_an_app_whose_name_is_not_valid_here() {
     let seen = status.iter().map(|app| (&*app.service, app.backlogs[0].unread, app.dead_letters));
     assert_eq!(Vec::from_iter(seen), [("BunSane Application", 1, 1), ("prod:orders", 1, 1)]);
 }
+
+#[tokio::test]
+async fn a_concurrency_of_one_keeps_the_order_of_a_serial_app() {
+    let (fleet, seen) = (Fleet::bunsane(), Seen::default());
+    let finishing_after = |millis| {
+        let seen = seen.clone();
+        async move |context: Context| {
+            tokio::time::sleep(Duration::from_millis(millis)).await;
+            seen.0.lock().unwrap().push((context, String::new()));
+        }
+    };
+    let routes = Router::new()
+        .event("order.created", finishing_after(50))
+        .event("order.paid", finishing_after(0));
+    let app = fleet.app("shop").concurrency(1).routes(routes).start().await.unwrap();
+    let (client, subjects) = (app.client().to("shop"), ["order.created", "order.paid"].repeat(5));
+    client.emit_all(subjects.iter().map(|&subject| client.emit(subject, &0))).await.unwrap();
+    let finished = seen.at_least(10).await;
+    assert_eq!(Vec::from_iter(finished.iter().map(|(run, _)| run.subject().to_string())), subjects);
+}
