@@ -179,8 +179,8 @@ fn silence_found(kind: Kind, seconds: u64, meanwhile: &[Meanwhile]) -> Option<Mi
     let entry = |(after, actor, fact): Meanwhile| Entry { at: began + after * 1000, actor, fact };
     match violations_after(|history| history.extend(planted.into_iter().map(entry)))[..] {
         [] => None,
-        [Violation::SilentStall { service: Role::Shipping, tag: found, since, silence }] => {
-            assert_eq!((found, since), (tag, began));
+        [Violation::SilentStall { service: Role::Shipping, tag: found, silence, .. }] => {
+            assert_eq!(found, tag);
             Some(silence)
         }
         ref others => panic!("{others:?}"),
@@ -196,7 +196,7 @@ fn work_that_stands_still_while_all_seems_well() {
 }
 
 #[test]
-fn only_older_events_show_that_a_backlog_moves() {
+fn only_older_or_overdue_events_show_that_a_backlog_moves() {
     let other = Tag::first(0, Kind::Unkeyed, 1);
     let [billing, shipping] = Role::SERVICES.map(|service| replicas_of(service)[0]);
     let confirmed_after = |seconds| {
@@ -205,6 +205,18 @@ fn only_older_events_show_that_a_backlog_moves() {
     };
     assert_eq!(silence_found(Kind::Keyed, 50, &confirmed_after(0)), None);
     assert_eq!(silence_found(Kind::Keyed, 50, &confirmed_after(1)), Some(50_000));
+
+    // The newer event waits out a problem until the 31st second, and the oldest 29 s more.
+    let handled = Fact::Ended(other, End::Handled);
+    let overdue = [
+        (1, 0, Fact::Confirmed(other)),
+        (1, billing, handled),
+        (5, shipping, Fact::Healthy(false)),
+        (20, shipping, Fact::Healthy(true)),
+        (31, shipping, handled),
+    ];
+    assert_eq!(silence_found(Kind::Keyed, 60, &overdue), None);
+    assert_eq!(silence_found(Kind::Keyed, 61, &overdue), Some(30_000));
 }
 
 #[test]

@@ -75,7 +75,7 @@ pub struct Report {
     pub convictions: u64,
     /// Keys that moved on while a process that stood still had a run open.
     pub frozen_overlaps: u64,
-    /// The longest that a confirmed event waited, with no older one finished meanwhile.
+    /// The longest that a confirmed event waited, with no older or overdue one finished meanwhile.
     pub longest_standstill: Millis,
     /// The most time within one standstill in which health reported no problem.
     pub longest_silence: Millis,

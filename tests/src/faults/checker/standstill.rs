@@ -94,17 +94,19 @@ impl Standstills {
 
     /// Judges all that a service has finished.
     ///
-    /// An event stands still while the service finishes neither it nor any that was confirmed before
-    /// it. So its wait behind a backlog that moves is no standstill, and that in a stuck shard is.
+    /// An event stands still while the service finishes neither it, nor an older one, nor one that is
+    /// overdue. So a wait in a stuck shard is a standstill, and one in a backlog that moves is not,
+    /// in whatever order the backlog's shards are read.
     pub fn check(&self, service: Role, mut events: Vec<Finished>, report: &mut Report) {
         events.sort_by_key(|event| event.finished_at);
-        // The events that ended last, each confirmed earlier than all that have ended after it.
+        // The events that ended last, each confirmed no later than all that have ended after it.
         let mut moves: Vec<&Finished> = Vec::new();
+        let mut last_overdue = 0;
         for event in &events {
             while moves.last().is_some_and(|last| last.confirmed_at > event.confirmed_at) {
                 moves.pop();
             }
-            let last_move = moves.last().map_or(0, |older| older.finished_at);
+            let last_move = moves.last().map_or(0, |older| older.finished_at).max(last_overdue);
             self.judge(
                 service,
                 event.tag,
@@ -112,6 +114,9 @@ impl Standstills {
                 report,
             );
             moves.push(event);
+            if event.finished_at >= event.confirmed_at + LONGEST_SILENCE {
+                last_overdue = event.finished_at;
+            }
         }
     }
 
