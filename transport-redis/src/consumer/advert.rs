@@ -84,7 +84,7 @@ impl Advert {
         Ok(hub.servers.query_all(hub.servers.slot(&keys[0]), removals.collect::<Vec<_>>()).await?)
     }
 
-    /// The patterns of running replicas, and then the others on record.
+    /// The patterns of running replicas, and the others on record.
     /// It leaves out this replica's own patterns, which no event that it asks about matches.
     pub async fn sibling_patterns(&self, hub: &Hub) -> Result<Vec<Pattern>> {
         loop {
@@ -111,10 +111,10 @@ impl Advert {
             });
             let mut cached = self.siblings.lock();
             *cached = siblings.collect();
-            let distinct: BTreeSet<_> = cached.values().flatten().cloned().collect();
-            recorded.retain(|pattern| !self.own.contains(pattern) && !distinct.contains(pattern));
-            recorded.sort();
-            return Ok(distinct.into_iter().chain(recorded).collect());
+            recorded.retain(|pattern| !self.own.contains(pattern));
+            let distinct: BTreeSet<_> =
+                cached.values().flatten().cloned().chain(recorded).collect();
+            return Ok(distinct.into_iter().collect());
         }
     }
 }
