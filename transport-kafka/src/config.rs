@@ -111,7 +111,7 @@ impl Config {
             config.set("sasl.password", &decode(password)?);
         }
         let mut pairs: Vec<_> = query.split('&').filter(|pair| !pair.is_empty()).collect();
-        // The prefix is a part of the dialect.
+        // Some settings are a part of the dialect.
         pairs.sort_by_key(|pair| !pair.starts_with("dialect="));
         for pair in pairs {
             let (name, value) = pair
@@ -144,6 +144,12 @@ impl Config {
             "prefix" => {
                 let dialect = self.dialect.as_mut();
                 dialect.ok_or_else(|| invalid("prefix needs dialect=asena"))?.prefix = value.into();
+            }
+            "in_order" => {
+                let in_order =
+                    value.parse().map_err(|_| invalid("in_order must be true or false"))?;
+                let dialect = self.dialect.as_mut();
+                dialect.ok_or_else(|| invalid("in_order needs dialect=asena"))?.in_order = in_order;
             }
             "external" => {
                 self.externals.extend(value.split(',').map(|entry| match entry.split_once(':') {

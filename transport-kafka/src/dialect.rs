@@ -54,17 +54,24 @@ const NOTES: [&str; 9] = [
 #[must_use]
 pub struct Dialect {
     pub(crate) prefix: String,
+    pub(crate) in_order: bool,
 }
 
 impl Dialect {
     /// Asena's Kafka transport.
     pub fn asena() -> Self {
-        Self { prefix: "asena.ms".into() }
+        Self { prefix: "asena.ms".into(), in_order: true }
     }
 
     /// The fleet's `topicPrefix`. Default: `asena.ms`.
     pub fn prefix(self, prefix: impl Into<String>) -> Self {
-        Self { prefix: prefix.into() }
+        Self { prefix: prefix.into(), ..self }
+    }
+
+    /// Whether the events of a fleet with one event partition are handled one at a time, in their
+    /// order, as Asena handles them. With more partitions a fleet has no order. Default: true.
+    pub fn in_order(self, in_order: bool) -> Self {
+        Self { in_order, ..self }
     }
 }
 

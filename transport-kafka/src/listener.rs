@@ -266,10 +266,14 @@ impl Watcher {
 
     fn publish(&self, topics: &Listing) {
         let (wire, identity) = (&self.broker.wire, &self.broker.identity);
+        let keeps_fleets_order =
+            self.broker.config.dialect.as_ref().is_some_and(|fleet| fleet.in_order);
         let source = |place: &Place, content, begin| {
             let name = wire.names.topic(place);
             let partitions = *topics.get(&name)?;
-            Some((name, Source { partitions, content, begin }))
+            let is_serial =
+                keeps_fleets_order && partitions == 1 && matches!(place, Place::Events(_));
+            Some((name, Source { partitions, content, begin, is_serial }))
         };
         let inbox = source(&Place::Inbox(identity.service.clone()), Content::Events, Begin::Oldest);
 

@@ -62,7 +62,7 @@ impl Responder {
                 let Place::Requests(subject, _) = place else { return None };
                 let (name, content) = (names.topic(place), Content::Requests(subject.clone()));
                 let partitions = *topics.get(&name)?;
-                Some((name, Source { partitions, content, begin: self.begin }))
+                Some((name, Source { partitions, content, begin: self.begin, is_serial: false }))
             });
             update_sources(sources, found.collect(), places, names);
         }

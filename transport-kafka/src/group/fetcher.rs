@@ -106,6 +106,11 @@ impl Fetcher {
         self.wake();
     }
 
+    /// What [`wake`](Self::wake) rings.
+    pub fn bell(&self) -> Bell {
+        self.0.bell.clone()
+    }
+
     pub fn wake(&self) {
         self.0.bell.ring();
     }

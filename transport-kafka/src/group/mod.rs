@@ -36,6 +36,8 @@ pub(crate) struct Source {
     pub partitions: i32,
     pub content: Content,
     pub begin: Begin,
+    /// Whether each record waits until the one before it is settled.
+    pub is_serial: bool,
 }
 
 /// Where a partition is read from if the service has no position in it. Earlier ones sort first.

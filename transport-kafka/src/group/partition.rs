@@ -32,6 +32,8 @@ pub(super) struct Partition {
     pub id: PartitionId,
     pub content: Content,
     pub lease: Lease,
+    /// Set if records are handed over one at a time. It wakes the fetcher when one is settled.
+    pub serial_reader: Option<Bell>,
     broker: Arc<Broker>,
     feed: Feed,
     lane: Lane,
@@ -98,6 +100,7 @@ impl Partition {
             lane: lane.unwrap_or(feed.events()).clone(),
             content,
             lease: feed.lease(),
+            serial_reader: None,
             broker: Arc::clone(broker),
             feed: feed.clone(),
             member: member.clone(),
@@ -164,6 +167,10 @@ impl Partition {
             && bytes < room.bytes
             && let Some(offset) = records.first_offset()
         {
+            if self.serial_reader.is_some() && state.ledger.in_hand() > 0 {
+                outcome = Err(Hold::Shared);
+                break;
+            }
             match state.ledger.admit(offset) {
                 Admission::Skip => drop(records.pop()),
                 Admission::Deliver { takeovers, progress } => {
@@ -290,6 +297,9 @@ impl Settle for Partition {
 
     fn done(&self, tag: u64) {
         self.finished.lock().push(tag as i64);
+        if let Some(reader) = &self.serial_reader {
+            reader.ring();
+        }
     }
 
     fn reply(&self, tag: u64, reply: Reply) {

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use futures::{TryStreamExt, future::join};
 use postroad::{
-    Admin, App, AppBuilder, Bytes, Counter, DeadLetterFilter, Envelope, ErrorKind, HandlerError,
-    transport::DeadLetter,
+    Admin, App, AppBuilder, Bytes, Context, Counter, DeadLetterFilter, Envelope, ErrorKind,
+    HandlerError, transport::DeadLetter,
 };
 use postroad_kafka::{Dialect, KafkaTransport};
 use postroad_testbed::{Kafka, LIMIT, eventually, eventually_async};
@@ -280,4 +280,32 @@ async fn replicas_of_asena_count_after_a_rollback() {
     assert_eq!(admin.service("mailer").await.unwrap().replicas.len(), 1);
     admin.remove_service("mailer").await.unwrap_err();
     operator.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn one_partition_keeps_the_fleets_order_unless_that_is_lifted() {
+    for (query, expected) in [("", ["1", "2"]), ("&in_order=false", ["2", "1"])] {
+        let (fleet, seen) = (Fleet::new().await, Seen::default());
+        fleet.add(("evt", 0), Some("1"), &[("p", "order.created")]).await;
+        fleet.add(("evt", 0), Some("2"), &[("p", "payment.made")]).await;
+        let slow = {
+            let seen = seen.clone();
+            move |context: Context, body: Bytes| {
+                let seen = seen.clone();
+                async move {
+                    // It gives the second event time to overtake it.
+                    let patience = if query.is_empty() { Duration::from_secs(1) } else { LIMIT };
+                    let _ = tokio::time::timeout(patience, seen.until(1)).await;
+                    seen.note(context, body);
+                }
+            }
+        };
+        let url = format!("{}?dialect=asena&prefix={}{query}", fleet.raw.0.url(), fleet.prefix);
+        let ours = app("mailer", &fleet.prefix, KafkaTransport::new(&url).unwrap().partitions(1));
+        let routes = seen.events("payment.made").event("order.created", slow);
+        let ours = ours.routes(routes).start().await.unwrap();
+        seen.until(2).await;
+        assert_eq!(seen.bodies(), expected);
+        ours.shutdown().await.unwrap();
+    }
 }

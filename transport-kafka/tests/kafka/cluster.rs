@@ -215,6 +215,7 @@ async fn a_forbidden_topic_fails_alone() {
             let refusal = client.emit(format!("{forbidden}.x"), ()).await.unwrap_err();
             assert_eq!(refusal.kind(), ErrorKind::PublishFailed, "{refusal}");
             assert!(refusal.message().contains(forbidden), "{refusal}");
+            assert!(std::error::Error::source(&refusal).is_some(), "{refusal}");
         }
         client.emit("open.x", ()).await.unwrap();
     }

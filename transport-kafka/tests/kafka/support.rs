@@ -228,7 +228,7 @@ impl Seen {
     pub fn events(&self, pattern: &str) -> Router {
         let seen = self.clone();
         Router::new().event(pattern, move |context: Context, body: Bytes| {
-            seen.0.lock().push((context, body));
+            seen.note(context, body);
             async { Ok::<_, HandlerError>(()) }
         })
     }
@@ -236,6 +236,10 @@ impl Seen {
     /// Notes `job.added`, and echoes `job.ask`.
     pub fn worker(&self) -> Router {
         self.events("job.added").request("job.ask", async |body: Bytes| Ok::<_, HandlerError>(body))
+    }
+
+    pub fn note(&self, context: Context, body: Bytes) {
+        self.0.lock().push((context, body));
     }
 
     pub fn all(&self) -> Vec<(Context, Bytes)> {

@@ -57,7 +57,9 @@ impl Session<'_> {
         let start = start::find(self.broker, self.plan.registry.as_ref(), source, &ids, marks)?;
         let links = (self.broker, self.feed, self.bell);
         let open = |(id, ledger): (&PartitionId, _)| {
-            Arc::new(Partition::new(id.clone(), source.content.clone(), ledger, links))
+            let mut partition = Partition::new(id.clone(), source.content.clone(), ledger, links);
+            partition.serial_reader = source.is_serial.then(|| self.fetcher.bell());
+            Arc::new(partition)
         };
         let partitions: Vec<_> = ids.iter().zip(start.ledgers).map(open).collect();
 
