@@ -101,13 +101,6 @@ impl Routes {
         all.into_iter().cloned().collect()
     }
 
-    /// Every recorded pattern, with those of the replicas that run at `now` first.
-    pub fn patterns_running_first(&self, now: i64) -> Vec<Pattern> {
-        let running = self.patterns_running_at(now);
-        let others = self.patterns.keys().filter(|pattern| !running.contains(pattern));
-        running.iter().chain(others).cloned().collect()
-    }
-
     /// The time of a replica's last heartbeat. Judged by it, no other dies of an outage they share.
     pub fn time_of(&self, replica: &str) -> i64 {
         self.replicas.get(replica).map_or(0, |own| own.seen_at)

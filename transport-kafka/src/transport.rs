@@ -197,11 +197,10 @@ impl MicroserviceTransport for KafkaTransport {
     }
 
     async fn sibling_patterns(&self) -> Result<Vec<Pattern>> {
-        let replica = &self.broker()?.identity.replica;
+        self.connection()?;
         let Some(registry) = self.registry.get() else { return Ok(Vec::new()) };
         registry.catch_up().await?;
-        let routes = registry.routes();
-        Ok(routes.patterns_running_first(routes.time_of(replica)))
+        Ok(registry.routes().patterns.keys().cloned().collect())
     }
 
     async fn hand_over(&self, pattern: &Pattern, event: Envelope) -> Result<()> {
