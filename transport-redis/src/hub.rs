@@ -71,6 +71,7 @@ impl Hub {
         let caller = peer.as_ref().map_or(identity.replica.as_str(), |peer| peer.reply_address());
         let servers = Servers::new(&config, identity.settings.publish_timeout)?;
         server_check::check(&servers, &config).await?;
+        server_check::check_permissions(&servers, &names).await?;
         let hub = Arc::new(Self {
             reply_address: names.replies(caller),
             is_subscribed: watch::Sender::default(),

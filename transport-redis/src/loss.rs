@@ -71,8 +71,10 @@ impl Losses {
         if family.owner().is_some() && !hub.registry.current().families.contains_key(&family) {
             return;
         }
+        // Peers, and release 0.1.0 in a hand-over, trim without leaving a note.
+        let is_trimmed_unseen = keys.is_foreign() || matches!(family, Family::HandOver(..));
         let call =
-            script::call("is_lost", (keys.meta(), &seen.stream), (seen.id, keys.is_foreign()));
+            script::call("is_lost", (keys.meta(), &seen.stream), (seen.id, is_trimmed_unseen));
         match hub.servers.query(&seen.stream, call).await {
             Ok(false) => {}
             Ok(true) => {

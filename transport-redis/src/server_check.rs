@@ -1,11 +1,12 @@
-//! What a start checks in each primary's `INFO`.
+//! What a start checks: each primary's `INFO`, and the user's permissions.
 
 use postroad_core::{Error, ErrorKind, Result};
-use redis::InfoDict;
+use redis::{InfoDict, Value};
 
 use crate::{
     config::Config,
     connection::{Servers, command, parse, pipeline},
+    names::Names,
 };
 
 /// Refuses a server that cannot keep the guarantees, and warns of one that does not persist.
@@ -25,6 +26,23 @@ pub(crate) async fn check(servers: &Servers, config: &Config) -> Result<()> {
             target: "postroad::persistence",
             "Redis has no append-only file (AOF), so its crash loses every event since its last \
              snapshot: set appendonly yes"
+        );
+    }
+    Ok(())
+}
+
+/// Names the commands that the user may not run, and that the transport can just do without.
+pub(crate) async fn check_permissions(servers: &Servers, names: &Names) -> Result<()> {
+    let key = names.registry("unused");
+    let tries = pipeline([command!("PERSIST", &key), command!("MULTI"), command!("EXEC")]);
+    let replies = servers.run(servers.slot(&key), &tries).await?;
+    let is_denied =
+        |reply| parse::<Value>(reply).is_err_and(|fault| fault.to_string().contains("NOPERM"));
+    if replies.into_iter().any(is_denied) {
+        tracing::warn!(
+            target: "postroad::persistence",
+            "the Redis user needs +multi +exec +persist: without them a full Redis can store a \
+             key's events out of order, and evict the keys that release 0.1.0 gave a TTL"
         );
     }
     Ok(())

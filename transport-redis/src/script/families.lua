@@ -53,6 +53,10 @@ function ops.is_lost()
   local id = ARGV[2]
   local found = call('XREVRANGE', KEYS[2], id, '-', 'COUNT', 1)[1]
   if (found and found[1] == id) or (not found and ARGV[3] == '1') then return 0 end
-  return not is_before(id, call('HGET', KEYS[1], 'horizon') or '0-0')
+  -- Release 0.1.0 raises no horizon, but notes its trimming in the other two fields.
+  for _, trimmed_to in ipairs(call('HMGET', KEYS[1], 'horizon', 'cut', 'trimmed')) do
+    if trimmed_to and is_before(id, trimmed_to) then return 0 end
+  end
+  return 1
 end
 

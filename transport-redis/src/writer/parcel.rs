@@ -1,6 +1,6 @@
 //! A round's commands, and sending them.
 
-use std::{ops::Range, sync::Once};
+use std::ops::Range;
 
 use postroad_core::{Error, ErrorKind, Result};
 use redis::{Pipeline, Value};
@@ -75,18 +75,11 @@ impl Parcel {
 
 /// Puts each command's outcome in place of its `QUEUED`.
 fn unwrap_transaction(multi: &Value, queued: &mut [Value], exec: Value) {
-    if let Value::ServerError(refusal) = multi {
-        // The commands have then run one by one, and have their own replies.
-        static WARNING: Once = Once::new();
-        if refusal.code() == "NOPERM" {
-            WARNING.call_once(|| {
-                tracing::warn!(
-                    "the Redis user needs +multi +exec: without them a full Redis can store an \
-                     event behind one of its key that it refused"
-                );
-            });
-        }
-    } else if let Value::Array(outcomes) = exec {
+    // For a user that may not run MULTI, the commands have run one by one and have their replies.
+    if matches!(multi, Value::ServerError(_)) {
+        return;
+    }
+    if let Value::Array(outcomes) = exec {
         queued.iter_mut().zip(outcomes).for_each(|(reply, outcome)| *reply = outcome);
     } else {
         // None has run, and the first refusal says why.

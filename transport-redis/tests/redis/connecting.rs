@@ -119,14 +119,14 @@ async fn a_cluster_node_asks_for_the_cluster_scheme() {
 async fn a_user_with_no_transactions_and_no_persist_still_works() {
     let (redis, log) = (Redis::start(), Log::capture());
     add_documented_user(&redis);
-    redis.cli(["ACL", "SETUSER", "postroad", "-multi", "-exec", "-persist", "+pexpire"]);
+    redis.cli(["ACL", "SETUSER", "postroad", "-multi", "-exec", "-persist"]);
     let requests = "postroad:calls:{order}:order.double";
     redis.cli(["XGROUP", "CREATE", requests, "responders", "0", "MKSTREAM"]);
     redis.cli(["EXPIRE", requests, "86400"]);
     let handled = Handled::default();
     let app = shop(&format!("redis://postroad:PASSWORD@{}", redis.address()), &handled).await;
     use_everything(&app, &handled, 0..200).await;
-    assert_eq!((handled.all().len(), log.lines("+multi +exec").len()), (200, 1));
+    assert_eq!((handled.all().len(), log.lines("+multi +exec +persist").len()), (200, 1));
     assert!(redis.cli(["TTL", requests]).parse::<u64>().unwrap() > 86400);
 }
 

@@ -74,3 +74,18 @@ async fn a_first_start_says_how_far_back_the_history_reaches_if_some_is_gone() {
         assert_eq!(log.lines("the history of order reaches back to 20").len(), 1);
     }
 }
+
+#[tokio::test]
+async fn what_the_earlier_release_has_trimmed_is_no_loss() {
+    let (redis, stream) = (Redis::start(), "postroad:events:{order}");
+    let app = sender(&redis.url()).start().await.unwrap();
+    app.client().emit("order.placed", &0).await.unwrap();
+    redis.cli(["XTRIM", stream, "MAXLEN", "0"]);
+    redis.cli(["HSET", &format!("{stream}:meta"), "cut", "9000000000000-0"]);
+    let checks = || redis.cli(["INFO", "commandstats"]).contains("cmdstat_xrevrange");
+    redis.cli(["CLIENT", "KILL", "TYPE", "normal"]);
+    eventually("the sender to look for its entry", checks).await;
+    // The answer to that comes before this confirmation.
+    app.client().emit("order.placed", &1).await.unwrap();
+    assert_eq!(counted(&app, Counter::DataLosses), 0);
+}
