@@ -153,7 +153,7 @@ pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
         client.set("batch.size", batch_size.to_string());
     }
     let debugs = config.native.contains_key("debug");
-    client.set_log_level(if debugs { RDKafkaLogLevel::Debug } else { RDKafkaLogLevel::Warning });
+    client.set_log_level(if debugs { RDKafkaLogLevel::Debug } else { RDKafkaLogLevel::Notice });
     client.create_with_context(context).map_err(|error| match error {
         // The rest of this error is the setting's value, which may be a secret.
         KafkaError::ClientConfig(_, why, ..) | KafkaError::ClientCreation(why) => {
@@ -214,7 +214,7 @@ pub(crate) struct Rebalance {
 pub(crate) struct Observer {
     trouble: Mutex<Option<(RDKafkaErrorCode, String)>>,
     has_timed_out: AtomicBool,
-    /// Rings at each error and timeout.
+    /// Rings at each error, and at each fetch that times out.
     pub on_trouble: Bell,
     rebalances: Mutex<VecDeque<Rebalance>>,
     /// A poll ended with a callback, so the queue may hold more.
@@ -228,7 +228,7 @@ impl Observer {
         self.trouble.lock().take()
     }
 
-    /// Whether a request has timed out since the last call.
+    /// Whether a fetch has timed out since the last call.
     pub fn take_timeout(&self) -> bool {
         self.has_timed_out.swap(false, Relaxed)
     }
@@ -248,7 +248,7 @@ impl ClientContext for Observer {
         self.was_called.store(true, Relaxed);
         tracing::debug!(target: "librdkafka", "{facility}: {message}");
         // librdkafka redials after a timeout, and reports it only in its log.
-        if facility == "REQTMOUT" {
+        if facility == "REQTMOUT" && message.contains("Timed out FetchRequest") {
             self.has_timed_out.store(true, Relaxed);
             self.on_trouble.ring();
         }

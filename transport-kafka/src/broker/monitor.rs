@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    sync::Arc,
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
@@ -12,17 +12,20 @@ use rdkafka::{consumer::Consumer as _, error::RDKafkaErrorCode};
 
 use super::Broker;
 use crate::{
-    client::{heartbeat_interval, poll_now, unavailable},
+    client::{Consumer, heartbeat_interval, poll_now, unavailable},
     config::invalid,
 };
 
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
+/// For how long after a change of nodes the groups' members are made to ask about them.
+const NODE_NEWS: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(crate) struct Contact {
     latency: Mutex<Option<Duration>>,
     answered_at: Mutex<Option<Instant>>,
     nodes: Mutex<Nodes>,
+    members: Mutex<Vec<Weak<Consumer>>>,
     /// When the app's runtime last ran a task.
     runtime_ran: Mutex<Option<Instant>>,
 }
@@ -56,6 +59,13 @@ impl Contact {
 
     pub fn have_nodes_changed_within(&self, time: Duration) -> bool {
         self.nodes.lock().changed_at.is_some_and(|at| at.elapsed() < time)
+    }
+
+    /// Keeps a group's member told of nodes that fail, for as long as it lives.
+    pub fn add_member(&self, member: &Arc<Consumer>) {
+        let mut members = self.members.lock();
+        members.retain(|member| member.strong_count() > 0);
+        members.push(Arc::downgrade(member));
     }
 
     fn note_answer(&self, ids: BTreeSet<i32>) {
@@ -121,6 +131,7 @@ impl Broker {
                 Ok(has_redialled) => {
                     self.review_writes(std::mem::take(&mut was_down) || has_redialled);
                     vital.up();
+                    self.refresh_members();
                 }
                 Err(error) => {
                     was_down = true;
@@ -129,6 +140,18 @@ impl Broker {
             }
             self.retire_admin();
             std::thread::sleep(interval.saturating_sub(asked.elapsed()));
+        }
+    }
+
+    /// A member's requests may wait out a whole rebalance, so it would wait that long for a frozen
+    /// node to name its coordinator. A question that times out sooner makes it turn to another node.
+    fn refresh_members(&self) {
+        if !self.contact.have_nodes_changed_within(NODE_NEWS) {
+            return;
+        }
+        let members = self.contact.members.lock().clone();
+        for member in members.iter().filter_map(Weak::upgrade) {
+            let _ = member.fetch_metadata(Some(&self.wire.names.ping()), PING_TIMEOUT / 2);
         }
     }
 

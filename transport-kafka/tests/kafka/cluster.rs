@@ -43,6 +43,7 @@ struct Runs {
     overlaps: Arc<AtomicUsize>,
     /// Ends the runs for the payload `brief`, which are not counted.
     end_brief: CancellationToken,
+    end_all: CancellationToken,
 }
 
 struct Run(Runs);
@@ -61,8 +62,9 @@ impl Runs {
         }
         self.overlaps.fetch_add(self.running.fetch_add(1, SeqCst), SeqCst);
         self.started.fetch_add(1, SeqCst);
-        let _run = Run(self);
-        std::future::pending().await
+        let run = Run(self);
+        run.0.end_all.cancelled().await;
+        Ok(())
     }
 
     fn worker(&self, namespace: &str, url: &str) -> AppBuilder {
@@ -168,6 +170,35 @@ async fn a_replica_that_cannot_reach_a_partitions_leader_says_so() {
     link.heal();
     eventually("the app is ready", || worker.health().is_ready()).await;
     stop([worker]).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_replica_takes_over_from_one_that_went_down_with_their_coordinator() {
+    let _turn = TURN.write().await;
+    let (namespace, runs) = (fresh_name(), Runs::default());
+    let doomed = runs.worker(&namespace, &CLUSTER.proxied_url(0)).start().await.unwrap();
+    doomed.client().emit("job.added", ()).await.unwrap();
+    runs.until_started(1).await;
+    let node = &CLUSTER.nodes()[CLUSTER.coordinator_of(&format!("{namespace}.service.worker"))];
+    // It first connects to the node that will freeze, and its drain makes its requests very patient.
+    let survivor = runs.worker(&namespace, &format!("kafka://{}", node.address()));
+    let survivor = survivor.drain(2 * LIMIT).start().await.unwrap();
+
+    CLUSTER.nodes().iter().for_each(|node| node.proxy(0).silence());
+    node.freeze();
+    let has_taken_over = tokio::spawn({
+        let runs = runs.clone();
+        async move { runs.until_started(2).await }
+    });
+    let has_taken_over = has_taken_over.await.is_ok();
+    node.thaw();
+    CLUSTER.nodes().iter().for_each(|node| node.proxy(0).heal());
+    assert!(has_taken_over);
+    assert_eq!(runs.overlaps.load(SeqCst), 0);
+    runs.end_all.cancel();
+    let is_whole = || Raw(&direct()).copies(&format!("{namespace}.event.job")) == 3;
+    eventually("the node has caught up", is_whole).await;
+    stop([doomed, survivor]).await;
 }
 
 #[tokio::test]
