@@ -165,6 +165,14 @@ pub trait SmallHistory: Fixture {
     async fn stored(&self, namespace: &str, first_segment: &str) -> u32;
 }
 
+/// The hook of [`idle_expiry`](crate::cases::idle_expiry).
+#[async_trait]
+pub trait IdleExpiry: Fixture {
+    /// Deletes what the broker would in the end delete by itself while `service` is stopped, such as
+    /// a group's offsets or keys with a time to live. Events stay.
+    async fn expire_idle_state(&self, namespace: &str, service: &str);
+}
+
 /// The hook of [`secrets`](crate::cases::secrets).
 pub trait Secrets: Fixture {
     /// A transport that logs in with `password`, and whose `init` fails.

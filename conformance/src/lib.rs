@@ -30,8 +30,8 @@ mod rig;
 mod suite;
 
 pub use fixture::{
-    DataLoss, Disconnect, Fixture, Freezable, Garbage, Leftovers, Outage, RefuseDeadLetters,
-    Secrets, SmallHistory, Timings,
+    DataLoss, Disconnect, Fixture, Freezable, Garbage, IdleExpiry, Leftovers, Outage,
+    RefuseDeadLetters, Secrets, SmallHistory, Timings,
 };
 pub use guarantee::{Breach, Guarantee};
 pub use rig::Rig;

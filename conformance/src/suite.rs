@@ -226,5 +226,6 @@ groups! { $
         spares_what_a_stopped_service_has_not_read: History,
         spares_a_first_segment_that_it_has_never_seen: History,
     }
+    idle_expiry hooked { keeps_a_services_position: History, }
     secrets hooked { stay_out_of_errors_and_health: Secrets, }
 }

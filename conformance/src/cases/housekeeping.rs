@@ -85,6 +85,27 @@ pub mod trimming {
     }
 }
 
+/// The broker forgets idle readers. It needs [`IdleExpiry`](crate::IdleExpiry).
+pub mod idle_expiry {
+    use super::*;
+
+    /// A service that was stopped for that long goes on where it was: it misses and repeats nothing.
+    pub async fn keeps_a_services_position(rig: &Rig, broker: &dyn crate::IdleExpiry) {
+        let journal = Journal::default();
+        let router = on_event(journal.succeed("worker"));
+        let (first, sender) = join(rig.worker(router.clone()), rig.sender()).await;
+        sender.emit(EVENT, 0..30).await;
+        rig.until_handled(&journal, 0..30).await;
+        first.stop().await;
+        sender.emit(EVENT, 30..60).await;
+        broker.expire_idle_state(&rig.namespace, WORKER).await;
+        rig.worker(router).await;
+        rig.until_handled(&journal, 0..60).await;
+        rig.quiet().await;
+        journal.assert_no_repeats();
+    }
+}
+
 /// The transport logs in with a password. It needs [`Secrets`](crate::Secrets).
 pub mod secrets {
     use postroad_core::transport::Identity;

@@ -24,7 +24,7 @@ pub use crashes::{fencing, poison, progress, takeover};
 pub use deploys::{rollback, rolling_deploy};
 pub use faults::{data_loss, garbage, outage, reconnect, refused_dead_letters};
 pub use fidelity::{headers, ids, odd_subjects, raw_bytes, raw_headers, size_limit, source};
-pub use housekeeping::{leftovers, secrets, trimming};
+pub use housekeeping::{idle_expiry, leftovers, secrets, trimming};
 pub use ordering::{keys, keys_across_replicas};
 pub use routing::{addressing, fan_out, history, start_from_now};
 

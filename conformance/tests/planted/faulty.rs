@@ -74,6 +74,7 @@ pub enum Fault {
     IsAlwaysReady,
     ForgetsStoppedPatterns,
     NeverSignsOff,
+    LetsAPositionExpire,
 }
 
 pub struct Faulty {

@@ -6,8 +6,8 @@ use std::sync::{
 };
 
 use postroad_conformance::{
-    DataLoss, Disconnect, Fixture, Freezable, Garbage, Leftovers, Outage, RefuseDeadLetters,
-    Secrets, SmallHistory,
+    DataLoss, Disconnect, Fixture, Freezable, Garbage, IdleExpiry, Leftovers, Outage,
+    RefuseDeadLetters, Secrets, SmallHistory,
 };
 use postroad_core::{
     Envelope, Settings, async_trait,
@@ -136,6 +136,15 @@ impl SmallHistory for Planted {
         let _unread = observer.listen(Subscriptions::new(vec![pattern], vec![])).await.unwrap();
         let status = observer.status(Some("observer")).await.unwrap();
         status[0].backlogs.iter().map(|backlog| backlog.unread as u32).sum()
+    }
+}
+
+#[async_trait]
+impl IdleExpiry for Planted {
+    async fn expire_idle_state(&self, namespace: &str, service: &str) {
+        if self.fault == Some(Fault::LetsAPositionExpire) {
+            self.observer(namespace).await.remove_service(service, None).await.unwrap();
+        }
     }
 }
 

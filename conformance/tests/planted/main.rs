@@ -8,8 +8,8 @@ mod fixtures;
 use faulty::Fault;
 use fixtures::{OnRedis, Planted};
 use postroad_conformance::{
-    DataLoss, Disconnect, Fixture, Garbage, Guarantee, Leftovers, Outage, RefuseDeadLetters, Rig,
-    Secrets, SmallHistory, cases, check,
+    DataLoss, Disconnect, Fixture, Garbage, Guarantee, IdleExpiry, Leftovers, Outage,
+    RefuseDeadLetters, Rig, Secrets, SmallHistory, cases, check,
 };
 
 /// The case passes without the fault, and with it fails and says `evidence`.
@@ -92,6 +92,8 @@ caught! {
         by data_loss::is_counted_and_recovered_from with DataLoss, "the loss is counted";
     trimmed_backlog: TrimsWhatAStoppedServiceNeeds
         by trimming::spares_what_a_stopped_service_has_not_read with SmallHistory, "are missing";
+    expired_position: LetsAPositionExpire
+        by idle_expiry::keeps_a_services_position with IdleExpiry, "handled more than once";
     dropped_source: DropsTheSource by source::and_time_are_the_senders, "the source of the event";
     merged_headers: KeepsOneValueOfAHeader by raw_headers::keep_nulls_repeats_and_bytes, "twice";
     skipped_garbage: SkipsGarbage by garbage::becomes_a_dead_letter with Garbage, "1 dead letters";

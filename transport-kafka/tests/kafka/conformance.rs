@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use postroad_conformance::{
-    DataLoss, Disconnect, Fixture, Garbage, Leftovers, Outage, RefuseDeadLetters, Secrets, Timings,
-    suite,
+    DataLoss, Disconnect, Fixture, Garbage, IdleExpiry, Leftovers, Outage, RefuseDeadLetters,
+    Secrets, Timings, suite,
 };
 use postroad_core::transport::{DynTransport, IntoTransport};
 use postroad_testbed::{Kafka, eventually};
@@ -19,7 +19,7 @@ suite! {
         ids, source, headers, raw_headers, raw_bytes, size_limit, odd_subjects,
         keys, keys_across_replicas, calls, call_errors, not_found, clock_skew, durable_calls,
         takeover, fencing, poison, rolling_deploy, rollback, stalls, operations,
-        refused_dead_letters, garbage, data_loss, leftovers, secrets;
+        refused_dead_letters, garbage, data_loss, leftovers, idle_expiry, secrets;
     On::disturbed().await => outage, reconnect;
 }
 
@@ -106,6 +106,13 @@ impl Leftovers for On {
             |topic: &String| [".worker", ".job", ".homes"].iter().any(|of| topic.contains(of));
         let topics = raw.topics(namespace).into_iter().filter(|topic| !stays(topic));
         topics.chain(raw.groups(namespace).iter().flat_map(|group| raw.members(group))).collect()
+    }
+}
+
+#[async_trait]
+impl IdleExpiry for On {
+    async fn expire_idle_state(&self, namespace: &str, service: &str) {
+        Raw(self.0).delete_group(&format!("{namespace}.service.{service}")).await;
     }
 }
 

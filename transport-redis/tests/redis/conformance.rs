@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use postroad::{async_trait, transport::DynTransport};
 use postroad_conformance::{
-    DataLoss, Disconnect, Fixture, Garbage, Leftovers, Outage, RefuseDeadLetters, Secrets,
-    SmallHistory,
+    DataLoss, Disconnect, Fixture, Garbage, IdleExpiry, Leftovers, Outage, RefuseDeadLetters,
+    Secrets, SmallHistory,
 };
 use postroad_redis::{Dialect, RedisTransport};
 use postroad_testbed::{Proxy, Redis, RedisCluster, RedisSentinel};
@@ -243,6 +243,21 @@ impl SmallHistory for Server {
     }
 }
 
+#[async_trait]
+impl IdleExpiry for Server {
+    async fn expire_idle_state(&self, namespace: &str, _: &str) {
+        let expiries = format!("{namespace}:registry:{{{namespace}}}:expiries");
+        for kind in ["stream", "hash", "list", "string"] {
+            for key in self.keys(&format!("{namespace}:*"), kind) {
+                let has_ttl = self.run(&["TTL"], &key, &[]) != "-1";
+                if has_ttl || self.run(&["HEXISTS"], &expiries, &[&key]) == "1" {
+                    self.run(&["DEL"], &key, &[]);
+                }
+            }
+        }
+    }
+}
+
 impl Secrets for Server {
     fn with_wrong_password(&self, password: &str) -> DynTransport {
         let url = self.url(&format!("nobody:{password}@"));
@@ -258,7 +273,8 @@ macro_rules! whole_suite {
                 addressing, ids, source, headers, raw_headers, raw_bytes, size_limit, odd_subjects,
                 keys, keys_across_replicas, calls, call_errors, not_found, clock_skew,
                 durable_calls, takeover, fencing, poison, rolling_deploy, rollback, operations,
-                stalls, refused_dead_letters, garbage, data_loss, outage, leftovers, secrets;
+                stalls, refused_dead_letters, garbage, data_loss, outage, leftovers, idle_expiry,
+                secrets;
             $cuttable => reconnect;
             $server.with_small_history() => trimming;
         }
