@@ -22,6 +22,8 @@ use crate::{
 
 /// How long the news of a topic usually takes to reach every broker.
 const SPREAD: Duration = Duration::from_millis(500);
+/// The least time that a client gets to learn the leaders again, after a lookup has failed.
+const LEAST_REFRESH: Duration = Duration::from_secs(1);
 
 /// Topics and their numbers of partitions.
 pub(crate) type Listing = BTreeMap<SmolStr, i32>;
@@ -94,9 +96,8 @@ pub(crate) fn offsets_at(
         // The client goes by what it last heard of a topic, until it is made to ask again.
         for ids in partitions.chunk_by(|a, b| a.0 == b.0) {
             let (topic, left) = (&ids[0].0, patience.saturating_sub(asked.elapsed()));
-            if left.is_zero() {
-                break;
-            }
+            // A frozen leader uses up all the time, and is the one that the client must forget.
+            let left = left.max(LEAST_REFRESH);
             if ask_partitions(client.client(), topic, left)?.is_none() && began.elapsed() > SPREAD {
                 return Ok(Err(failed(&format_args!("there is no topic {topic}"))));
             }

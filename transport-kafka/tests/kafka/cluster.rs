@@ -161,8 +161,9 @@ async fn a_replica_that_cannot_reach_a_partitions_leader_says_so() {
     let (namespace, seen) = (fresh_name(), Seen::default());
     let worker = app("worker", &namespace, at(&CLUSTER.proxied_url(0), 3));
     let worker = worker.routes(seen.events("job.added")).start().await.unwrap();
-    let leader = Raw(&direct()).leader(&format!("{namespace}.event.job"));
-    let link = CLUSTER.nodes()[leader].proxy(0);
+    // Each node leads one of the three partitions. Without its coordinator it would give them up.
+    let coordinator = CLUSTER.coordinator_of(&format!("{namespace}.service.worker"));
+    let link = CLUSTER.nodes()[(coordinator + 1) % 3].proxy(0);
     link.silence();
     let is_reported = || logged(&["reading for", &namespace, "reach the leader"]) > 0;
     eventually("the reader reports it", is_reported).await;
@@ -199,6 +200,31 @@ async fn a_replica_takes_over_from_one_that_went_down_with_their_coordinator() {
     let is_whole = || Raw(&direct()).copies(&format!("{namespace}.event.job")) == 3;
     eventually("the node has caught up", is_whole).await;
     stop([doomed, survivor]).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_replica_forgets_a_leader_that_has_frozen() {
+    let _turn = TURN.write().await;
+    let (namespace, seen) = (fresh_name(), Seen::default());
+    let worker = app("worker", &namespace, at(&CLUSTER.url(), 1));
+    let worker = worker.routes(seen.events("job.added")).start().await.unwrap();
+    let routes = format!("{namespace}.routes.worker");
+    let node = &CLUSTER.nodes()[Raw(&direct()).leader(&routes)];
+
+    node.freeze();
+    // Left to itself, a client keeps a leader for 90 s.
+    let recovered = tokio::time::timeout(Duration::from_secs(75), async {
+        let transport = worker.client().outlet().unwrap().transport().clone();
+        while transport.sibling_patterns().await.is_err() {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    });
+    let recovered = recovered.await;
+    node.thaw();
+
+    eventually("the node has caught up", || Raw(&direct()).copies(&routes) == 3).await;
+    assert!(recovered.is_ok(), "the replica went on asking the frozen node");
+    stop([worker]).await;
 }
 
 #[tokio::test]
