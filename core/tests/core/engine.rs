@@ -207,3 +207,17 @@ async fn a_transport_that_counts_takeovers_but_stores_no_progress_is_not_stalled
 
     assert!(matches!(script.settled(1).await[..], [(0, Settled::Done)]));
 }
+
+#[tokio::test(start_paused = true)]
+async fn one_read_that_goes_far_over_the_waiting_limit_stops_no_other_stream() {
+    let mut settings = Settings::default();
+    settings.max_waiting = 20;
+    let (script, _engine) =
+        Script::start(settings, &[(Event, "a")], |_| std::future::pending()).await;
+    let (hot, lane) = (script.stream(), script.feed().events());
+
+    lane.push((0..100).map(|tag| hot.delivery(tag, "a", Some(0))).collect());
+    idle().await;
+
+    assert!(hot.lease.is_paused() && lane.room().is_some());
+}

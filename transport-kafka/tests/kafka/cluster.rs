@@ -181,9 +181,7 @@ async fn a_replica_takes_over_from_one_that_went_down_with_their_coordinator() {
     doomed.client().emit("job.added", ()).await.unwrap();
     runs.until_started(1).await;
     let node = &CLUSTER.nodes()[CLUSTER.coordinator_of(&format!("{namespace}.service.worker"))];
-    // It first connects to the node that will freeze, and its drain makes its requests very patient.
-    let survivor = runs.worker(&namespace, &format!("kafka://{}", node.address()));
-    let survivor = survivor.drain(2 * LIMIT).start().await.unwrap();
+    let survivor = runs.worker(&namespace, &CLUSTER.url()).start().await.unwrap();
 
     CLUSTER.nodes().iter().for_each(|node| node.proxy(0).silence());
     node.freeze();

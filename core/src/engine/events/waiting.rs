@@ -65,8 +65,19 @@ impl Waiting {
     }
 
     /// Whether all reading must stop, because the streams that go on have filled up too.
+    ///
+    /// What was already read when a stream paused can take it far over the limit. That part does
+    /// not count, or one stream could stop all the others.
     pub fn is_overfull(&self) -> bool {
-        reaches(self.total, self.limit, 1.5)
+        if !reaches(self.total, self.limit, 1.5) {
+            return false;
+        }
+        let mut counted = Load::default();
+        for own in self.by_lease.values() {
+            counted.messages += own.messages.min(self.limit.messages);
+            counted.bytes += own.bytes.min(self.limit.bytes);
+        }
+        reaches(counted, self.limit, 1.5)
     }
 }
 
