@@ -4,12 +4,10 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use postroad_compat::asena;
 use postroad_core::{
     Envelope, Error, ErrorKind, MessageId, Result, SmolStr, Subject,
-    transport::{
-        DeadLetter, Identity, Reply,
-        peers::{self, asena},
-    },
+    transport::{DeadLetter, Identity, Reply},
 };
 use rdkafka::{Message, message::BorrowedMessage};
 
@@ -197,7 +195,7 @@ impl Asena {
     pub fn dead_letter(&self, origin: &str, letter: &DeadLetter, is_external: bool) -> Record {
         let event = &letter.envelope;
         let mut bare = event.clone();
-        bare.payload = Some(peers::NULL);
+        bare.payload = Some(postroad_compat::NULL);
         bare.target = None;
         let enveloped =
             self.write(&bare, None).ok().filter(|_| !is_external && !event.is_undecodable());
@@ -238,7 +236,7 @@ impl Asena {
             },
         };
         let body = || Bytes::copy_from_slice(message.payload().unwrap_or_default());
-        let number = |name| text(message, name).and_then(peers::millis);
+        let number = |name| text(message, name).and_then(postroad_compat::millis);
         let event = envelope.unwrap_or_else(|| Envelope::undecodable(id, body()));
         let error = text(message, ERROR).unwrap_or("Asena does not record the error");
         let mut letter = DeadLetter::new(event, error);

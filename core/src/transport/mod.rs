@@ -9,7 +9,6 @@ mod feed;
 mod header_format;
 mod lease;
 mod operations;
-pub mod peers;
 mod schemes;
 mod stalls;
 mod supervisor;

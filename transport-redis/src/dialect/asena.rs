@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use postroad_compat::asena;
 use postroad_core::{
     Envelope, Error, MessageId, Result,
-    transport::{Identity, Reply, peers::asena},
+    transport::{Identity, Reply},
 };
 use redis::Cmd;
 

@@ -1,12 +1,10 @@
 //! BunSane's entries: one field, `data`, which holds a JSON object.
 
 use bytes::Bytes;
+use postroad_compat::Loose;
 use postroad_core::{
     Envelope, Error, ErrorKind, MessageId, Result, SmolStr, Subject,
-    transport::{
-        Identity, Reply,
-        peers::{self, Loose},
-    },
+    transport::{Identity, Reply},
 };
 use redis::Cmd;
 use serde::{Deserialize, Serialize};
@@ -125,7 +123,9 @@ impl BunSane {
     fn seal(&self, object: &impl Serialize) -> Result<String> {
         let json = serde_json::to_string(object).unwrap_or_default();
         let Some(signer) = &self.signer else { return Ok(json) };
-        signer.sign(json).map_err(|why| peers::cannot_carry(NAME, format_args!("a payload {why}")))
+        signer
+            .sign(json)
+            .map_err(|why| postroad_compat::cannot_carry(NAME, format_args!("a payload {why}")))
     }
 
     fn check(&self, json: &str, signature: Loose<'_>) -> Result<(), String> {
@@ -147,25 +147,28 @@ impl BunSane {
         }
         let mut names = message.headers.iter().map(|(name, _)| name);
         if let Some(name) = names.find(|name| !TRACE_CONTEXT.contains(name)) {
-            return Err(peers::cannot_carry(NAME, format_args!("headers, such as {name:?}")));
+            return Err(postroad_compat::cannot_carry(
+                NAME,
+                format_args!("headers, such as {name:?}"),
+            ));
         }
         let is_request = kind == REQUEST;
         let json = self.seal(&Outgoing {
             kind,
             source_app: &message.source,
             event: &message.subject,
-            data: peers::payload(NAME, message)?,
+            data: postroad_compat::payload(NAME, message)?,
             emitted_at: message.timestamp,
             correlation_id: keeps_id.then_some(&message.id),
             reply_to: is_request.then_some(&self.reply_address),
-            deadline: peers::expiry(message).filter(|_| is_request),
+            deadline: postroad_compat::expiry(message).filter(|_| is_request),
             handler: message.handler.as_deref(),
         })?;
         Ok(vec![(DATA.into(), json.into())])
     }
 
     fn reply_json(&self, id: &MessageId, reply: &Reply) -> Result<String> {
-        let result = peers::result(NAME, reply);
+        let result = postroad_compat::result(NAME, reply);
         self.seal(&OutgoingReply {
             correlation_id: id,
             source_app: &self.app,
@@ -237,7 +240,7 @@ impl Peer for BunSane {
         }
         let address = object.reply_to.text().filter(|_| has_own_id);
         let address = address.ok_or("it is a request without `correlationId` or `replyTo`")?;
-        message.deadline = object.deadline.millis().map(peers::deadline_at);
+        message.deadline = object.deadline.millis().map(postroad_compat::deadline_at);
         Ok(Message::Request(message, Some(checked_address(&address, REPLY_PREFIX)?)))
     }
 
@@ -254,7 +257,7 @@ impl Peer for BunSane {
         let mut error = if code == ErrorKind::NotFound.code() && message.starts_with(NO_HANDLER) {
             Error::new(ErrorKind::NotFound, message)
         } else {
-            peers::remote_error(&code, &message, extensions)
+            postroad_compat::remote_error(&code, &message, extensions)
         };
         if let Some(app) = reply.source_app.text() {
             error = error.with_responder(app);

@@ -3,11 +3,13 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
+use postroad_core::{
+    Envelope, Error, ErrorKind, MessageId, Result, SmolStr, Subject, transport::Reply,
+};
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value, value::RawValue};
 
 use super::{Loose, cannot_carry, deadline_at, expiry, millis, remote_error};
-use crate::{Envelope, ErrorKind, MessageId, Result, SmolStr, Subject, transport::Reply};
 
 const NAME: &str = "Asena";
 
@@ -104,12 +106,12 @@ pub fn write_reply(id: &MessageId, reply: &Reply) -> Vec<u8> {
     struct Failure<'a> {
         name: &'a str,
         #[serde(serialize_with = "with_code")]
-        message: &'a crate::Error,
+        message: &'a Error,
         #[serde(skip_serializing_if = "Map::is_empty")]
         extensions: &'a Map<String, Value>,
     }
     // An Asena caller keeps nothing but the message.
-    fn with_code<S: Serializer>(error: &&crate::Error, out: S) -> Result<S::Ok, S::Error> {
+    fn with_code<S: Serializer>(error: &&Error, out: S) -> Result<S::Ok, S::Error> {
         out.collect_str(&format_args!("{}: {}", error.code(), error.message()))
     }
 

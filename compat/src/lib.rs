@@ -1,4 +1,4 @@
-//! What the dialects of BunSane and Asena share, whichever broker carries them.
+//! The message formats of BunSane and Asena, whichever broker carries them.
 //!
 //! Both systems are written in TypeScript, and their payloads are JSON.
 
@@ -7,12 +7,10 @@ pub mod asena;
 use std::{borrow::Cow, fmt::Display, time::Duration};
 
 use bytes::Bytes;
+use postroad_core::{Envelope, Error, ErrorKind, Result, transport::Reply};
 use serde::Deserialize;
 use serde_json::{Map, Value, value::RawValue};
 use tokio::time::Instant;
-
-use super::Reply;
-use crate::{Envelope, Error, ErrorKind, Result, settings::after};
 
 /// The payload of a message that has none.
 pub const NULL: Bytes = Bytes::from_static(b"null");
@@ -81,7 +79,11 @@ pub fn millis(text: &str) -> Option<u64> {
 
 /// The deadline for a time in Unix milliseconds. The peers' formats compare hosts' clocks.
 pub fn deadline_at(unix_millis: u64) -> Instant {
-    after(Duration::from_millis(unix_millis.saturating_sub(Envelope::now())))
+    // A longer wait could overflow the clock.
+    const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+    let wait = Duration::from_millis(unix_millis.saturating_sub(Envelope::now()));
+    Instant::now() + wait.min(LONGEST)
 }
 
 /// When a request's caller gives up, in Unix milliseconds.
