@@ -2,8 +2,10 @@
 
 use std::{collections::BTreeMap, fmt::Display};
 
-use percent_encoding::percent_decode_str;
-use postroad_core::{Error, ErrorKind, Result, Subject};
+use postroad_core::{
+    Error, ErrorKind, Result, Subject,
+    transport::{BrokerUrl, UrlError},
+};
 use rdkafka::{ClientConfig, error::KafkaError};
 
 use crate::{Dialect, names::is_topic_name};
@@ -87,14 +89,19 @@ pub(crate) struct Config {
 impl Config {
     /// No error quotes the URL, since a mistyped one may have its password anywhere.
     pub fn from_url(url: &str) -> Result<Self> {
-        let parts = url.trim().split_once("://");
-        let (_, rest) = parts
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("kafka"))
-            .ok_or_else(|| invalid("a Kafka URL begins with kafka://"))?;
-        let (authority, query) = rest.split_once('?').unwrap_or((rest, ""));
-        let (login, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
+        let url = match BrokerUrl::parse(url) {
+            Ok(url) if url.scheme == "kafka" => url,
+            Ok(_) | Err(UrlError::Scheme) => {
+                return Err(invalid("a Kafka URL begins with kafka://"));
+            }
+            Err(fault) => return Err(invalid(format!("the Kafka URL is not valid: {fault}"))),
+        };
+        if !url.path.is_empty() {
+            return Err(invalid("a Kafka URL has no path after its hosts"));
+        }
+        let brokers: Vec<_> = url.hosts.iter().map(|host| host.address(9092)).collect();
         let mut config = Self {
-            brokers: brokers(hosts.trim_end_matches('/'))?,
+            brokers: brokers.join(","),
             event_partitions: 12,
             request_partitions: 6,
             replication: None,
@@ -103,21 +110,17 @@ impl Config {
             dialect: None,
             native: BTreeMap::new(),
         };
-        if !login.is_empty() {
-            let (user, password) = login.split_once(':').unwrap_or((login, ""));
+        if url.user.is_some() || url.password.is_some() {
             config.set("security.protocol", "sasl_ssl");
             config.set("sasl.mechanism", "PLAIN");
-            config.set("sasl.username", &decode(user)?);
-            config.set("sasl.password", &decode(password)?);
+            config.set("sasl.username", &url.user.unwrap_or_default());
+            config.set("sasl.password", &url.password.unwrap_or_default());
         }
-        let mut pairs: Vec<_> = query.split('&').filter(|pair| !pair.is_empty()).collect();
-        // Some settings are a part of the dialect.
-        pairs.sort_by_key(|pair| !pair.starts_with("dialect="));
-        for pair in pairs {
-            let (name, value) = pair
-                .split_once('=')
-                .ok_or_else(|| invalid("a setting in the Kafka URL has no `=`"))?;
-            config.apply(&decode(name)?, &decode(value)?)?;
+        let mut options = url.options;
+        // The dialect comes first, since other options set parts of it.
+        options.sort_by_key(|(name, _)| name != "dialect");
+        for (name, value) in options {
+            config.apply(&name, &value)?;
         }
         config.check()?;
         Ok(config)
@@ -233,26 +236,6 @@ fn check_native(name: &str, value: &str) -> Result<()> {
         }
         Err(_) => Err(invalid(format!("the Kafka setting {name:?} holds a null character"))),
     }
-}
-
-fn brokers(hosts: &str) -> Result<String> {
-    let with_port = |host: &str| {
-        let (name, port) = match host.rsplit_once(':') {
-            Some((name, port)) if !host.ends_with(']') => (name, port.parse::<u16>().ok()?),
-            _ => (host, 9092),
-        };
-        url::Host::parse(name).ok().map(|name| format!("{name}:{port}"))
-    };
-    let brokers: Option<Vec<_>> = hosts.split(',').map(with_port).collect();
-    brokers.map(|brokers| brokers.join(",")).ok_or_else(|| {
-        invalid("the Kafka URL's hosts are not valid: write kafka://host:9092,other-host:9092")
-    })
-}
-
-/// A `+` stays as it is, since generated passwords hold it.
-fn decode(text: &str) -> Result<String> {
-    let decoded = percent_decode_str(text).decode_utf8();
-    decoded.map(String::from).map_err(|_| invalid("the Kafka URL is not UTF-8 once decoded"))
 }
 
 pub(crate) fn invalid(message: impl Display) -> Error {

@@ -2,8 +2,10 @@
 
 use std::{fmt, path::PathBuf, str::FromStr};
 
-use percent_encoding::percent_decode_str;
-use postroad_core::{Error, ErrorKind, Result};
+use postroad_core::{
+    Error, ErrorKind, Result,
+    transport::{BrokerUrl, UrlError},
+};
 
 use crate::{Dialect, History, wire::MAX_BATCH};
 
@@ -64,37 +66,35 @@ const OPTIONS: &str = "shards, batch, history_events, history_bytes, history_sec
 impl Config {
     /// No error quotes the URL: any part of a mistyped one may be a password.
     pub fn from_url(url: &str) -> Result<Self> {
-        let (scheme, rest) = url.trim().split_once("://").unwrap_or_default();
-        let scheme = scheme.to_ascii_lowercase();
-        let (protocol, layout) = scheme.split_once('+').unwrap_or((&scheme, ""));
+        const SCHEMES: &str =
+            "it must begin with redis://, rediss://, redis+sentinel:// or redis+cluster://";
+        let url = match BrokerUrl::parse_with_bare_password(url) {
+            Ok(url) => url,
+            Err(UrlError::Scheme) => return Err(invalid(SCHEMES)),
+            Err(fault) => return Err(invalid(fault)),
+        };
+        let (protocol, layout) = url.scheme.split_once('+').unwrap_or((&url.scheme, ""));
         if !matches!((protocol, layout), ("redis" | "rediss", "" | "sentinel" | "cluster")) {
-            return Err(invalid(
-                "it must begin with redis://, rediss://, redis+sentinel:// or redis+cluster://",
-            ));
+            return Err(invalid(SCHEMES));
         }
-        let (login, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
-        let (user, password) = login.split_once(':').unwrap_or((login, ""));
-        let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
-        let (hosts, path) = rest.split_once('/').unwrap_or((rest, ""));
-        let mut path = path.split('/').filter(|part| !part.is_empty());
+        let mut path = url.path.into_iter();
         let (layout, default_port) = match layout {
             "sentinel" => {
                 let example = "name the primary, as in redis+sentinel://host:26379/mymaster";
-                let primary =
-                    decode(path.next().unwrap_or_default())?.ok_or_else(|| invalid(example))?;
+                let primary = path.next().ok_or_else(|| invalid(example))?;
                 (Layout::Sentinel { primary, login: Login::default() }, 26379)
             }
             "cluster" => (Layout::Cluster, 6379),
             _ => (Layout::Single, 6379),
         };
+        let hosts = url.hosts.into_iter();
         let mut config = Self {
             layout,
             hosts: hosts
-                .split(',')
-                .map(|host| address(host, default_port))
-                .collect::<Result<_>>()?,
-            login: Login { user: decode(user)?, password: decode(password)? },
-            database: path.next().map_or(Ok(0), |text| number("the database", text))?,
+                .map(|host| Address { host: host.name, port: host.port.unwrap_or(default_port) })
+                .collect(),
+            login: Login { user: url.user, password: url.password },
+            database: path.next().map_or(Ok(0), |text| number("the database", &text))?,
             tls: (protocol == "rediss").then(Tls::default),
             shards: 16,
             batch: 32,
@@ -107,12 +107,11 @@ impl Config {
         if path.next().is_some() {
             return Err(invalid("its path goes on after the database"));
         }
-        let mut options: Vec<_> = query.split('&').filter(|option| !option.is_empty()).collect();
-        // Other options set parts of the dialect.
-        options.sort_by_key(|option| !option.starts_with("dialect="));
-        for option in options {
-            let (name, value) = option.split_once('=').unwrap_or((option, ""));
-            config.set(name, decode(value)?.unwrap_or_default())?;
+        let mut options = url.options;
+        // The dialect comes first, since other options set parts of it.
+        options.sort_by_key(|(name, _)| name != "dialect");
+        for (name, value) in options {
+            config.set(&name, value)?;
         }
         config.check()?;
         Ok(config)
@@ -204,25 +203,6 @@ impl Config {
     }
 }
 
-fn address(text: &str, default_port: u16) -> Result<Address> {
-    let (host, port) = match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
-        Some((host, port)) => (host, number("the port", port)?),
-        None => (text, default_port),
-    };
-    let host = match url::Host::parse(host) {
-        Ok(url::Host::Ipv6(ip)) => ip.to_string(),
-        Ok(host) => host.to_string(),
-        Err(cause) => return Err(invalid(format!("its host is wrong: {cause}"))),
-    };
-    Ok(Address { host, port })
-}
-
-fn decode(text: &str) -> Result<Option<String>> {
-    let decoded = percent_decode_str(text).decode_utf8();
-    let decoded = decoded.map_err(|_| invalid("a percent escape in it is not UTF-8"))?;
-    Ok(Some(decoded.into_owned()).filter(|text| !text.is_empty()))
-}
-
 fn number<T: FromStr>(what: &str, text: &str) -> Result<T> {
     text.trim().parse().map_err(|_| invalid(format!("{what} must be a whole number in range")))
 }
@@ -260,7 +240,8 @@ mod tests {
             ("redis://:hunter2@", "its host"),
             ("redis://:hunter2@a,b", "several hosts"),
             ("redis://host/hunter2", "the database"),
-            ("redis://host?hunter2", "unknown option"),
+            ("redis://host?hunter2", "no `=`"),
+            ("redis://host?hunter2=1", "unknown option"),
             ("redis://host?batch=65", "1 to 64"),
             ("redis://host?dialect=hunter2", "bunsane, asena or native"),
             ("redis://host?prefix=hunter2", "needs dialect="),

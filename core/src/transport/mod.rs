@@ -12,6 +12,7 @@ mod operations;
 mod schemes;
 mod stalls;
 mod supervisor;
+mod url;
 mod vitals;
 
 use std::sync::Arc;
@@ -29,6 +30,7 @@ pub use operations::{Backlog, Operations, ServiceStatus, StoredDeadLetter};
 pub use schemes::{from_registered_scheme, register_scheme, registered_schemes};
 pub use stalls::{Stall, StallGuard, StallKind, Stalls};
 pub use supervisor::Supervisor;
+pub use url::{BrokerUrl, UrlError, UrlHost};
 pub use vitals::{TransportHealth, Vital, Vitals, persist};
 
 use crate::{

@@ -8,3 +8,4 @@ mod messages;
 mod ordered;
 mod patterns;
 mod script;
+mod urls;
