@@ -70,8 +70,8 @@ pub use postroad_core::{
     Attempts, Backoff, BoxError, Bytes, Call, Calling, Client, Component, Context, Counter,
     Counters, Emit, Emitting, Envelope, Error, ErrorKind, Event, Extension, FromMessage,
     FromPayload, FromRef, HandlerError, Headers, Inbound, IntoPayload, IntoReply, Json,
-    Measurement, MeasurementKind, Message, MessageId, Outbound, OutboundKind, Outlet, PartialEmit,
-    Pattern, Request, Result, Schema, Settings, Staged, StartFrom, State, Subject, async_trait,
+    Measurement, MeasurementKind, Message, MessageId, Outbound, OutboundKind, PartialEmit, Pattern,
+    Request, Result, Schema, Settings, StartFrom, State, Subject, async_trait,
     engine::{Route, RouteKind},
     subject, transport,
 };

@@ -69,7 +69,7 @@ impl OutboxEmit<'_> {
                 (None, Some(seconds(since_epoch)?))
             }
         };
-        let Staged { transport, envelope } = self.emit.stage().await?;
+        let Staged { transport, envelope } = Staged::new(self.emit).await?;
         let id = envelope.id.to_string();
         check_id(&id)?;
         let (key, key_bytes) = text_or_bytes(&envelope.key);

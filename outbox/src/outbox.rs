@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use postroad_core::{Client, Error, ErrorKind, MessageId, Result, transport::Identity};
+use postroad_core::{Client, Error, ErrorKind, MessageId, Outlet, Result, transport::Identity};
 use postroad_interceptors::{Endpoint, Handler};
 use sqlx::{ConnectOptions, Connection, PgPool, postgres::PgConnectOptions};
 
@@ -93,7 +93,10 @@ impl Outbox {
 
 /// The service and settings of the app that `client` belongs to, which all its transports share.
 pub(crate) fn identity(client: &Client) -> Result<&Identity> {
-    Ok(client.outlets().first().map_or_else(|| client.outlet(), Ok)?.identity())
+    match Outlet::all_of(client).first() {
+        Some(outlet) => Ok(outlet.identity()),
+        None => Outlet::of(client).map(Outlet::identity),
+    }
 }
 
 fn parse(url: &str) -> Result<PgConnectOptions> {

@@ -91,7 +91,7 @@ impl Admin {
     }
 
     fn outlet(&self) -> Result<&Outlet> {
-        self.client.outlet()
+        Outlet::of(&self.client)
     }
 
     fn operations(&self) -> Result<&dyn Operations> {

@@ -168,11 +168,11 @@ impl AppBuilder {
     /// with `SHUTDOWN`.
     pub async fn start_unless(self, stop: impl Future<Output = ()>) -> Result<App> {
         let watched = self.outlets()?;
-        let client = Client::new(watched.iter().map(|watched| watched.outlet.clone()));
+        let client = Outlet::client(watched.iter().map(|watched| watched.outlet.clone()));
         let table = self.router.resolve()?;
         for (transport, route) in table.routes() {
             route.check(&self.settings)?;
-            client.transport(transport).outlet().map_err(|error| {
+            Outlet::of(&client.transport(transport)).map_err(|error| {
                 Error::new(
                     error.kind(),
                     format_args!("route {}: {}", route.pattern, error.message()),

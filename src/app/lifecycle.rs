@@ -60,7 +60,7 @@ impl Parts {
     }
 
     pub async fn connect(&mut self) -> Result<()> {
-        let outlets = self.client.outlets();
+        let outlets = Outlet::all_of(&self.client);
         let inits = outlets.iter().map(|outlet| outlet.transport().init(outlet.identity()));
         let mut first_error = Ok(());
         for (outlet, result) in outlets.iter().zip(join_all(inits).await) {

@@ -63,11 +63,17 @@ impl Bench {
         }
         let scratch = scratch_on(broker);
         let run = Run::new(&scratch, count, callers);
-        let measured = scratch.with_client(async |client| self.measure(run, client).await).await?;
+        let measure = async |client| self.measure(run, client, &scratch.namespace).await;
+        let measured = scratch.with_client(measure).await?;
         Output::print(&self.report(count, callers, measured)).await
     }
 
-    async fn measure(&self, mut run: Run<'_>, client: Client) -> Outcome<Measured> {
+    async fn measure(
+        &self,
+        mut run: Run<'_>,
+        client: Client,
+        namespace: &str,
+    ) -> Outcome<Measured> {
         let signal = postroad::stop_signal()?;
         let spinner = terminal::spinner("measuring");
         let work = async {
@@ -84,7 +90,6 @@ impl Bench {
         spinner.set_message("cleaning up");
         let stopped = run.stop().await;
         if let Err(error) = Admin::new(&client).remove_namespace().await {
-            let namespace = &client.outlet()?.identity().settings.namespace;
             tracing::warn!("the scratch namespace {namespace} is left on the broker: {error}");
         }
         let measured = measured?;

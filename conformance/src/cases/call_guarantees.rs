@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use postroad_core::Staged;
+
 use super::prelude::*;
 
 /// Makes calls that nobody answers in time, and returns when they have surely expired.
@@ -80,7 +82,7 @@ pub mod clock_skew {
         let journal = Journal::default();
         let worker = rig.worker(on_call(journal.succeed("worker"))).await;
         for (n, skew) in [(0, -60_000), (1, 60_000)] {
-            let staged = worker.client.emit(CALL, numbered(n)).stage().await;
+            let staged = Staged::new(worker.client.emit(CALL, numbered(n))).await;
             let mut request = staged.expect("the request is valid").envelope;
             let deadline = Instant::now() + TIMEOUT;
             request.timestamp = request.timestamp.saturating_add_signed(skew);

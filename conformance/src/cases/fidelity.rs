@@ -1,6 +1,6 @@
 //! Each part of a message arrives as it was sent.
 
-use postroad_core::{Context, Emit, Envelope, Headers, MessageId};
+use postroad_core::{Context, Emit, Envelope, Headers, MessageId, Staged};
 
 use super::prelude::*;
 
@@ -53,7 +53,7 @@ pub mod source {
         let journal = Journal::default();
         let router = on_event(journal.succeed("event")).request(CALL, journal.succeed("call"));
         let (_worker, sender) = join(rig.worker(router), rig.sender()).await;
-        let staged = sender.client.emit(EVENT, numbered(0)).stage().await;
+        let staged = Staged::new(sender.client.emit(EVENT, numbered(0))).await;
         let mut event = staged.expect("the event is valid").envelope;
         event.timestamp -= 3_600_000;
         let sent_at = SystemTime::UNIX_EPOCH + millis(event.timestamp);

@@ -24,7 +24,7 @@ impl Plan {
         let identity = Identity::new(&self.service, self.settings)?;
         transport.init(&identity).await?;
         let outlet = Outlet::new(DEFAULT_TRANSPORT, transport, identity, |bottom| bottom);
-        let mut client = Client::new([outlet.clone()]);
+        let mut client = Outlet::client([outlet.clone()]);
         if self.addresses_everything {
             client = client.to(WORKER);
         }

@@ -85,18 +85,6 @@ impl Emit {
         self.edit(|envelope| envelope.payload = None)
     }
 
-    /// Checks the event and takes it through the outbound layers, but not to the broker.
-    /// An outbox stores the result, and sends it later with [`Outlet::emit`].
-    pub async fn stage(self) -> Result<Staged> {
-        let Draft { outlet, envelope } = self.draft?;
-        let (arrival, mut arrived) = Arrival::new();
-        outlet.run(Outbound::new(OutboundKind::Staged, envelope, Some(arrival))).await?;
-        match arrived.try_recv() {
-            Ok(Some(envelope)) => Ok(Staged { transport: outlet.name().into(), envelope }),
-            _ => Err(Error::new(ErrorKind::PublishFailed, "an outbound layer dropped the event")),
-        }
-    }
-
     pub(super) fn size(&self) -> usize {
         self.draft.as_ref().map_or(0, |draft| draft.envelope.size())
     }
@@ -117,13 +105,26 @@ impl Emit {
     }
 }
 
-/// An event that is ready to be stored: see [`Emit::stage`].
+/// An event that is ready to be stored. An outbox sends it later with [`Outlet::emit`].
 #[derive(Clone, Debug)]
 pub struct Staged {
     /// The name of the transport that it is for.
     pub transport: SmolStr,
     /// The event.
     pub envelope: Envelope,
+}
+
+impl Staged {
+    /// Checks the event and takes it through the outbound layers, but not to the broker.
+    pub async fn new(emit: Emit) -> Result<Self> {
+        let Draft { outlet, envelope } = emit.draft?;
+        let (arrival, mut arrived) = Arrival::new();
+        outlet.run(Outbound::new(OutboundKind::Staged, envelope, Some(arrival))).await?;
+        match arrived.try_recv() {
+            Ok(Some(envelope)) => Ok(Self { transport: outlet.name().into(), envelope }),
+            _ => Err(Error::new(ErrorKind::PublishFailed, "an outbound layer dropped the event")),
+        }
+    }
 }
 
 /// The future of an [`Emit`].

@@ -35,16 +35,6 @@ pub struct Client {
 }
 
 impl Client {
-    /// A client over these outlets. An app makes its own: see `App::client`.
-    pub fn new(outlets: impl IntoIterator<Item = Outlet>) -> Self {
-        Self {
-            outlets: outlets.into_iter().collect(),
-            transport: SmolStr::new_inline(DEFAULT_TRANSPORT),
-            prefix: SmolStr::default(),
-            target: None,
-        }
-    }
-
     /// A client that puts `prefix` before every subject, after any prefix that this one has.
     #[must_use]
     pub fn scoped(&self, prefix: impl AsRef<str>) -> Self {
@@ -105,26 +95,6 @@ impl Client {
         ordered::InOrder::new(Box::pin(events)).fuse()
     }
 
-    /// The outlet that this client sends through.
-    pub fn outlet(&self) -> Result<&Outlet> {
-        if self.outlets.is_empty() {
-            let fix = "the app has no transport: add one with `.transport(…)`";
-            return Err(Error::new(ErrorKind::NoTransport, fix));
-        }
-        self.outlets.iter().find(|outlet| outlet.name() == self.transport).ok_or_else(|| {
-            let known: Vec<_> = self.outlets.iter().map(Outlet::name).collect();
-            Error::new(
-                ErrorKind::TransportNotFound,
-                format_args!("no transport is named {:?}: use one of {known:?}", self.transport),
-            )
-        })
-    }
-
-    /// Every outlet of the app.
-    pub fn outlets(&self) -> &[Outlet] {
-        &self.outlets
-    }
-
     fn draft_call(&self, subject: &str, payload: impl IntoPayload) -> Result<Draft> {
         if subject == "*" || self.target.as_deref() == Some("*") {
             let why = "a call has one responder, so it cannot go to `*`";
@@ -134,7 +104,7 @@ impl Client {
     }
 
     fn draft(&self, subject: &str, payload: impl IntoPayload) -> Result<Draft> {
-        let outlet = self.outlet()?;
+        let outlet = Outlet::of(self)?;
         let subject = Subject::new(&join(&self.prefix, subject))?;
         let target = self.target.clone().filter(|service| service != "*");
         if let Some(service) = &target {
@@ -149,6 +119,41 @@ impl Client {
         let mut envelope = Box::new(Envelope::new(subject, source, payload));
         envelope.target = target;
         Ok(Draft { outlet: outlet.clone(), envelope })
+    }
+}
+
+// These belong to `Outlet`, which only this crate exports, so that a service's `Client` offers no way
+// to close a transport or to pass by its layers.
+impl Outlet {
+    /// A client that sends through `outlets`. An app makes its own: see `App::client`.
+    pub fn client(outlets: impl IntoIterator<Item = Self>) -> Client {
+        Client {
+            outlets: outlets.into_iter().collect(),
+            transport: SmolStr::new_inline(DEFAULT_TRANSPORT),
+            prefix: SmolStr::default(),
+            target: None,
+        }
+    }
+
+    /// The outlet that `client` sends through.
+    pub fn of(client: &Client) -> Result<&Self> {
+        let Client { outlets, transport, .. } = client;
+        if outlets.is_empty() {
+            let fix = "the app has no transport: add one with `.transport(…)`";
+            return Err(Error::new(ErrorKind::NoTransport, fix));
+        }
+        outlets.iter().find(|outlet| outlet.name() == transport).ok_or_else(|| {
+            let known: Vec<_> = outlets.iter().map(Self::name).collect();
+            Error::new(
+                ErrorKind::TransportNotFound,
+                format_args!("no transport is named {transport:?}: use one of {known:?}"),
+            )
+        })
+    }
+
+    /// Every outlet of the app that `client` belongs to.
+    pub fn all_of(client: &Client) -> &[Self] {
+        &client.outlets
     }
 }
 

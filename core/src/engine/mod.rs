@@ -25,7 +25,7 @@ pub use inbound::Inbound;
 pub use route::{Route, RouteId, RouteKind, RouteSettings};
 
 use crate::{
-    Client, Result, Stack, Subject,
+    Client, Outlet, Result, Stack, Subject,
     transport::{Deliveries, Feed, Identity, Subscriptions},
 };
 use route::BoundRoute;
@@ -75,7 +75,7 @@ pub struct Engine {
 /// What each dispatcher needs of its engine.
 #[derive(Clone)]
 struct Wiring {
-    outlet: crate::Outlet,
+    outlet: Outlet,
     feed: Feed,
     stack: Stack<Inbound>,
     cut_off: CancellationToken,
@@ -91,7 +91,7 @@ impl Engine {
     /// Listens for what the routes handle, and starts to dispatch.
     pub async fn start(parts: EngineParts) -> Result<Self> {
         let EngineParts { client, transport, routes, stack, solo_turn } = parts;
-        let outlet = client.transport(transport).outlet()?.clone();
+        let outlet = Outlet::of(&client.transport(transport))?.clone();
         let (mut event_routes, mut request_routes) = (Vec::new(), Vec::new());
         let passages = Arc::default();
         for route in routes {

@@ -52,7 +52,7 @@ impl Script {
     ) -> Client {
         let identity = Identity::new("scripted", settings).unwrap();
         self.stalls.get_or_init(|| identity.stalls.clone());
-        Client::new([Outlet::new("default", self.clone(), identity, layers)])
+        Outlet::client([Outlet::new("default", self.clone(), identity, layers)])
     }
 
     /// Starts an engine whose routes are named by their positions, and all call `handler`.

@@ -64,11 +64,11 @@ struct Shared {
 
 impl Shared {
     fn outlet(&self, transport: &str) -> Option<&Outlet> {
-        self.client.outlets().iter().find(|outlet| outlet.name() == transport)
+        Outlet::all_of(&self.client).iter().find(|outlet| outlet.name() == transport)
     }
 
     fn transports(&self) -> impl Iterator<Item = &str> {
-        self.client.outlets().iter().map(Outlet::name)
+        Outlet::all_of(&self.client).iter().map(Outlet::name)
     }
 }
 

@@ -4,6 +4,7 @@ use postroad::{
     Admin, Attempts, Backoff, Context, Counter, DeadLetterFilter, Endpoint, Handler, Router,
     testing::TestBroker,
 };
+use postroad_core::Outlet;
 use tokio::time::sleep;
 
 use crate::support::*;
@@ -145,7 +146,7 @@ async fn events_of_a_pattern_that_no_replica_runs_are_bounded_and_their_trimming
     test.start("shop", new()).await;
     test.settled().await;
 
-    let counters = &rolled_back.outlet().unwrap().identity().counters;
+    let counters = &Outlet::of(&rolled_back).unwrap().identity().counters;
     assert_eq!((notes.take().len(), counters.get(Counter::UnsubscribedTrimmed)), (50, 7));
 }
 

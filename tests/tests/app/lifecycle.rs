@@ -4,6 +4,7 @@ use postroad::{
     App, Client, Component, HandlerError, Lifecycle, Router, async_trait, memory::MemoryBroker,
     testing::TestBroker,
 };
+use postroad_core::Outlet;
 use tokio::time::{Instant, sleep};
 
 use crate::support::*;
@@ -130,7 +131,7 @@ async fn an_app_that_only_sends_creates_no_group_and_its_client_outlives_it() {
 
     client.emit("tick", ()).await.unwrap();
 
-    let operations = client.outlet().unwrap().transport().operations().unwrap();
+    let operations = Outlet::of(&client).unwrap().transport().operations().unwrap();
     assert_eq!(operations.status(None).await.unwrap(), []);
 }
 

@@ -13,6 +13,7 @@ use postroad::{
     App, Client, Context, Counter, Handler, Json, Pattern, Router, StartFrom, memory::MemoryBroker,
     testing::TestBroker,
 };
+use postroad_core::Outlet;
 use tokio::time::{Instant, sleep};
 
 use crate::support::*;
@@ -74,7 +75,10 @@ async fn trimming_what_nobody_subscribes_to_is_counted() {
     emit_and_settle(&test, &["a"; 57]).await;
 
     let client = test.client();
-    assert_eq!(client.outlet().unwrap().identity().counters.get(Counter::UnsubscribedTrimmed), 7);
+    assert_eq!(
+        Outlet::of(&client).unwrap().identity().counters.get(Counter::UnsubscribedTrimmed),
+        7
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -158,7 +162,7 @@ async fn operations_show_watch_and_remove() {
     let routes = Router::new().event("a.*", fail.attempts(1)).event("b", nothing);
     let shop = test.start("shop", routes.request("ask", nothing)).await;
     let client = test.client();
-    let operations = client.outlet().unwrap().transport().operations().unwrap();
+    let operations = Outlet::of(&client).unwrap().transport().operations().unwrap();
     let status = async || operations.status(Some("shop")).await.unwrap().pop();
     let pattern: Pattern = "a.*".parse().unwrap();
     let mut tail = operations.tail(&pattern).await.unwrap();

@@ -1,6 +1,7 @@
 //! The test tools, and the faults that they inject.
 
 use postroad::{Client, Context, Counter, Handler, Json, Router, testing::TestBroker};
+use postroad_core::Outlet;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::support::*;
@@ -114,7 +115,7 @@ async fn a_crashed_replicas_work_is_taken_over_in_order() {
     test.settled().await;
 
     assert_eq!(test.emitted::<(u32, u32)>("out"), [(0, 1), (1, 1), (2, 1)]);
-    assert_eq!(second.outlet().unwrap().identity().counters.get(Counter::Takeovers), 1);
+    assert_eq!(Outlet::of(&second).unwrap().identity().counters.get(Counter::Takeovers), 1);
     assert!(!first.health().is_ready());
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 use postroad::{App, AppBuilder, transport::DeadLetter};
+use postroad_core::Outlet;
 use postroad_testbed::{Redis, eventually, eventually_async};
 
 /// Makes two tests of each `async fn(Broker)`.
@@ -47,7 +48,7 @@ impl Broker {
 /// The dead letters of the service `sink`, once it has at least `count`.
 pub async fn dead_letters(app: &App, count: usize) -> Vec<DeadLetter> {
     let client = app.client();
-    let operations = client.outlet().unwrap().transport().operations().unwrap();
+    let operations = Outlet::of(&client).unwrap().transport().operations().unwrap();
     let list = || async {
         let letters = operations.dead_letters("sink").await.unwrap();
         letters.map_ok(|stored| stored.letter).try_collect::<Vec<_>>().await.unwrap()

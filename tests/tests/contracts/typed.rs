@@ -6,6 +6,7 @@ use postroad::{
     Client, Context, ErrorKind, Handler, HandlerError, Json, MessageId, Router, State, Subject,
     batch, testing::TestBroker,
 };
+use postroad_core::Staged;
 
 use crate::{
     broker::{Broker, Log},
@@ -71,13 +72,13 @@ async fn every_option_works_by_type() {
     let app = app.start().await.unwrap();
     let client = app.client().to("shop").transport("default");
 
-    let id: MessageId = client.emit("other", ()).stage().await.unwrap().envelope.id;
+    let id: MessageId = Staged::new(client.emit("other", ())).await.unwrap().envelope.id;
     client.publish(&ORDER).key("mine").id(id.clone()).header("tenant", "a").await.unwrap();
     let (context, _) = &seen.wait_for(1).await[0];
     assert_eq!((context.key(), context.id(), context.handler()), (Some("mine"), &id, "audit"));
     assert_eq!(context.headers().iter().filter(|(name, _)| *name == "tenant").count(), 1);
 
-    let staged = client.publish(&ORDER).stage().await.unwrap().envelope;
+    let staged = Staged::new(client.publish(&ORDER)).await.unwrap().envelope;
     assert_eq!((staged.subject.as_str(), staged.key), ("order.placed", Some("7".into())));
     assert_eq!(staged.target.as_deref(), Some("shop"));
 

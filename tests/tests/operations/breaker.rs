@@ -18,6 +18,7 @@ use postroad::{
         Deliveries, Identity, MicroserviceTransport, Reply, Subscriptions, TransportHealth,
     },
 };
+use postroad_core::{Outlet, Staged};
 use tokio::time::{Instant, sleep};
 
 use crate::support::{millis, nothing, shop};
@@ -99,8 +100,8 @@ async fn replies_dead_letters_the_outbox_and_other_transports_pass_an_open_break
 
     peer.client().send::<()>("ping", ()).await.unwrap();
     peer.client().emit("bad", ()).await.unwrap();
-    let staged = client.emit("order.stored", ()).stage().await.unwrap();
-    client.outlet().unwrap().emit(staged.envelope).await.unwrap();
+    let staged = Staged::new(client.emit("order.stored", ())).await.unwrap();
+    Outlet::of(&client).unwrap().emit(staged.envelope).await.unwrap();
     emit(&client.transport("other")).await.unwrap();
     sleep(millis(100)).await;
     assert_eq!(broker.dead_letters("shop").len(), 1);

@@ -10,6 +10,7 @@ use std::{
 
 use parking_lot::Mutex;
 use postroad::{App, AppBuilder, Client, Context, ErrorKind, MessageId, Router, State};
+use postroad_core::Outlet;
 use postroad_testbed::{Kafka, LIMIT, Proxy, Redis, eventually, eventually_async};
 use tokio::{
     task::JoinSet,
@@ -64,7 +65,7 @@ async fn survives(what: &str, url: &str, begin: impl FnOnce(), end: impl FnOnce(
     begin();
     let (began, mut emits) = (Instant::now(), JoinSet::new());
     let is_noticed = || {
-        let is_down = !client.outlet().unwrap().transport().health().is_ready();
+        let is_down = !Outlet::of(&client).unwrap().transport().health().is_ready();
         is_down && app.metrics().circuit_breaker.rejected > 0
     };
     while began.elapsed() < OUTAGE || !is_noticed() {

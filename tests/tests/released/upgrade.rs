@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use postroad::{
     Admin, App, AppBuilder, Bytes, Context, Counter, DeadLetterFilter, Handler, Json, Router, State,
 };
+use postroad_core::Outlet;
 use postroad_testbed::{LIMIT, eventually, eventually_async};
 
 use crate::sample::{Attempt, Event, Sent};
@@ -155,7 +156,7 @@ pub async fn check(url: &str, namespace: &str, sent: &[Sent]) {
 
     for replica in replicas {
         let losses =
-            replica.client().outlet().unwrap().identity().counters.get(Counter::DataLosses);
+            Outlet::of(&replica.client()).unwrap().identity().counters.get(Counter::DataLosses);
         assert_eq!(losses, 0, "the upgrade was reported as a loss of data");
         replica.shutdown().await.unwrap();
     }

@@ -10,6 +10,7 @@ use std::{
 
 use futures::future::{join_all, try_join_all};
 use postroad::{App, AppBuilder, Bytes, Counter, Envelope, ErrorKind, HandlerError, Router};
+use postroad_core::Outlet;
 use postroad_kafka::KafkaTransport;
 use postroad_testbed::{Kafka, KafkaCluster, KafkaNode, LIMIT, eventually, eventually_async};
 use tokio::sync::RwLock;
@@ -97,7 +98,7 @@ async fn lose_coordinator(kind: &str, route: usize) {
                 0,
                 Some(body),
             );
-            let transport = client.outlet().unwrap().transport();
+            let transport = Outlet::of(&client).unwrap().transport();
             transport.hand_over(&"job.added".parse().unwrap(), event).await.unwrap();
         }
     }
@@ -212,7 +213,7 @@ async fn a_replica_forgets_a_leader_that_has_frozen() {
     node.freeze();
     // Left to itself, a client keeps a leader for 90 s.
     let recovered = tokio::time::timeout(Duration::from_secs(75), async {
-        let transport = worker.client().outlet().unwrap().transport().clone();
+        let transport = Outlet::of(&worker.client()).unwrap().transport().clone();
         while transport.sibling_patterns().await.is_err() {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }

@@ -4,6 +4,7 @@ use std::{ffi::OsStr, io::Write, os::unix::ffi::OsStrExt, process::Command};
 
 use futures::{TryStreamExt, future::join_all};
 use postroad::{Bytes, Counter, ErrorKind, HandlerError, Router};
+use postroad_core::Outlet;
 use postroad_kafka::ExternalTopic;
 use postroad_testbed::{Kafka, LIMIT, Process, eventually, eventually_async};
 use rdkafka::{
@@ -124,7 +125,7 @@ async fn a_foreign_tombstone_that_fails_keeps_its_key_as_a_dead_letter() {
     let worker =
         app("worker", &fresh_name(), kafka).routes(fails).attempts(1).start().await.unwrap();
     let client = worker.client();
-    let operations = client.outlet().unwrap().transport().operations().unwrap();
+    let operations = Outlet::of(&client).unwrap().transport().operations().unwrap();
     let letters = || async {
         operations.dead_letters("worker").await.unwrap().try_collect::<Vec<_>>().await.unwrap()
     };

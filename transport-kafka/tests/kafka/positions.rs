@@ -1,6 +1,7 @@
 //! A service's position, when Kafka drops its commits or its records.
 
 use postroad::{Admin, App, Bytes, Counter};
+use postroad_core::Outlet;
 use postroad_testbed::{Kafka, eventually, eventually_async};
 
 use crate::support::{Raw, Seen, app, backlog, count, fresh_name, logged, stop, transport};
@@ -144,7 +145,7 @@ async fn events_for_a_service_that_never_ran_are_shown_until_it_is_removed() {
     for service in [&typo, &typo, "worker"] {
         client.to(service).emit("job.added", ()).await.unwrap();
     }
-    let operations = client.outlet().unwrap().transport().operations().unwrap();
+    let operations = Outlet::of(&client).unwrap().transport().operations().unwrap();
     for (service, is_unknown) in [(&*typo, true), ("worker", false), ("nobody", false)] {
         assert_eq!(operations.is_unknown_target(service).await.unwrap(), is_unknown, "{service}");
     }

@@ -4,6 +4,7 @@ use std::{env, process::Command, time::Duration};
 
 use futures::future::try_join_all;
 use postroad::{App, AppBuilder, Bytes, Counter, HandlerError, Json, Router};
+use postroad_core::Outlet;
 use postroad_testbed::{Kafka, LIMIT, Process, eventually};
 
 use crate::support::{Raw, Seen, app, count, fresh_name, transport};
@@ -89,7 +90,14 @@ async fn memory_levels_off_before_a_backlog_of_one_hot_key() {
     replica.wait_for_line("handled 1000.");
     let peak = replica.peak_resident_bytes();
     replica.kill();
-    client.outlet().unwrap().transport().operations().unwrap().remove_namespace().await.unwrap();
+    Outlet::of(&client)
+        .unwrap()
+        .transport()
+        .operations()
+        .unwrap()
+        .remove_namespace()
+        .await
+        .unwrap();
     sender.shutdown().await.unwrap();
     assert!(peak < BOUND, "the replica took {} MB", peak >> 20);
 }

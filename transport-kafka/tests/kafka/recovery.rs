@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use postroad::{App, Bytes, Counter, ErrorKind, Router};
+use postroad_core::Outlet;
 use postroad_kafka::KafkaTransport;
 use postroad_testbed::{Kafka, LIMIT, eventually};
 use rdkafka::{
@@ -109,7 +110,7 @@ async fn a_broker_that_is_killed_and_comes_back_empty_is_recovered_from() {
     assert_eq!(errors[0].kind(), ErrorKind::PublishFailed);
     assert!(errors.iter().all(|error| error.is_same_failure(&errors[0])));
     eventually("the app is not ready", || !worker.health().is_ready()).await;
-    let probe = || client.outlet().unwrap().transport().probe();
+    let probe = || Outlet::of(&client).unwrap().transport().probe();
     probe().await.unwrap_err();
 
     turn.kafka.restart_empty();

@@ -8,6 +8,7 @@ use std::{
 
 use futures::future::try_join_all;
 use postroad::{Admin, App, AppBuilder, Bytes, Context, Counter, HandlerError, Router};
+use postroad_core::Outlet;
 use postroad_kafka::KafkaTransport;
 use postroad_testbed::{Kafka, LIMIT, eventually, eventually_async};
 use rdkafka::{
@@ -216,7 +217,7 @@ pub fn logged(words: &[&str]) -> usize {
 }
 
 pub fn count(app: &App, counter: Counter) -> u64 {
-    app.client().outlet().unwrap().identity().counters.get(counter)
+    Outlet::of(&app.client()).unwrap().identity().counters.get(counter)
 }
 
 /// What handlers were given, in order.

@@ -3,6 +3,7 @@
 use std::error::Error;
 
 use postroad::ErrorKind;
+use postroad_core::Outlet;
 use postroad_testbed::{Port, Redis, RedisCluster, RedisSentinel};
 
 use crate::{
@@ -56,7 +57,7 @@ async fn the_documented_permissions_are_enough() {
     let url = format!("redis://postroad:PASSWORD@{}", redis.address());
     works(&url).await;
     let app = sender(&url).start().await.unwrap();
-    let transport = app.client().outlet().unwrap().transport().clone();
+    let transport = Outlet::of(&app.client()).unwrap().transport().clone();
     transport.probe().await.unwrap();
     transport.operations().unwrap().remove_service("shop", None).await.unwrap();
     transport.operations().unwrap().remove_namespace().await.unwrap();

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use postroad::{Admin, Counter, ErrorKind};
+use postroad_core::Outlet;
 use postroad_testbed::{Proxy, Redis, RedisCluster, RedisSentinel, eventually, eventually_async};
 
 use crate::shop::{Handled, place, sender, shop, use_everything};
@@ -170,7 +171,7 @@ async fn deleted_groups_are_made_again_and_counted() {
         redis.cli(["DEL", &format!("postroad:events:{{order}}:{shard}of16")]);
     }
     use_everything(&app, &handled, 100..200).await;
-    assert!(app.client().outlet().unwrap().identity().counters.get(Counter::DataLosses) > 0);
+    assert!(Outlet::of(&app.client()).unwrap().identity().counters.get(Counter::DataLosses) > 0);
 
     redis.kill();
     redis.restart();

@@ -1,6 +1,7 @@
 //! Mistakes that would make Redis grow for good.
 
 use postroad::{Admin, Bytes, Counter, ErrorKind};
+use postroad_core::Outlet;
 use postroad_testbed::{Redis, eventually};
 
 use crate::shop::{Handled, backlog, counted, entries, sender, shop};
@@ -58,7 +59,7 @@ async fn a_target_that_has_never_run_is_known_as_such_and_its_inbox_is_bounded()
     client.to("shop").emit("order.placed", &0).await.unwrap();
     client.to("shpo").emit("order.placed", &0).await.unwrap();
     client.to("shpo").emit("order.placed", &1).key("k").await.unwrap();
-    let operations = client.outlet().unwrap().transport().operations().unwrap();
+    let operations = Outlet::of(&client).unwrap().transport().operations().unwrap();
     assert!(operations.is_unknown_target("shpo").await.unwrap());
     assert!(!operations.is_unknown_target("shop").await.unwrap());
     let stranded = backlog(&app, "shpo", "(inbox)").await;

@@ -12,6 +12,7 @@ use postroad::{
     Admin, App, AppBuilder, Bytes, Client, Context, Counter, HandlerError, Json, Router, State,
     transport::{Backlog, DeadLetter},
 };
+use postroad_core::Outlet;
 use postroad_testbed::{Redis, eventually, eventually_async};
 
 /// The numbered events that handlers have finished, with their contexts.
@@ -62,7 +63,7 @@ pub fn padded(number: u32, size: usize) -> Bytes {
 }
 
 pub fn counted(app: &App, counter: Counter) -> u64 {
-    app.client().outlet().unwrap().identity().counters.get(counter)
+    Outlet::of(&app.client()).unwrap().identity().counters.get(counter)
 }
 
 /// The entries in all streams whose keys match.
@@ -101,7 +102,7 @@ pub async fn place(client: &Client, subject: &str, numbers: Range<u32>) {
 
 pub async fn dead_letters(app: &App, at_least: usize) -> Vec<DeadLetter> {
     let client = app.client();
-    let operations = client.outlet().unwrap().transport().operations().unwrap();
+    let operations = Outlet::of(&client).unwrap().transport().operations().unwrap();
     let list = async || {
         let letters = operations.dead_letters("shop").await?;
         letters.map_ok(|stored| stored.letter).try_collect::<Vec<_>>().await
@@ -121,7 +122,7 @@ pub async fn use_everything(app: &App, handled: &Handled, numbers: Range<u32>) {
     let before = dead_letters(app, 0).await.len();
     client.to("shop").emit("order.refused", ()).key("k").await.unwrap();
     assert_eq!(dead_letters(app, before + 1).await.pop().unwrap().error, "refused");
-    let operations = client.outlet().unwrap().transport().operations().unwrap();
+    let operations = Outlet::of(&client).unwrap().transport().operations().unwrap();
     // After a loss of data a replica lists itself again in a loop of its own, which may be the last.
     let is_listed = async || {
         let services = operations.status(Some("shop")).await.unwrap();

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use postroad::{Client, Counter, Monitor};
+use postroad_core::Outlet;
 
 use crate::faults::history::{Fact, Recorder};
 
@@ -10,7 +11,7 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Records each change of the app's health, and each loss of data that it counts.
 pub(super) async fn report(monitor: Monitor, client: Client, recorder: Recorder) {
-    let counters = &client.outlet().expect("a transport").identity().counters;
+    let counters = &Outlet::of(&client).expect("a transport").identity().counters;
     let (mut was_healthy, mut known_losses) = (false, 0);
     loop {
         let health = monitor.health();

@@ -13,6 +13,7 @@ use std::{
 };
 
 use postroad::{App, AppBuilder, Client, Emit, Settings, outbox::Outbox};
+use postroad_core::Outlet;
 use serde::{Deserialize, Serialize};
 use sqlx::postgres::PgPoolOptions;
 use tokio::{sync::watch, task::JoinSet};
@@ -198,7 +199,7 @@ pub async fn play(script: Script) {
     if script.role != Role::Counter {
         tasks.spawn(health::report(app.monitor(), app.client(), part.recorder.clone()));
     }
-    println!("{READY} {}", app.client().outlet().expect("a transport").identity().replica);
+    println!("{READY} {}", Outlet::of(&app.client()).expect("a transport").identity().replica);
     signal.await;
     stop.send_replace(true);
     tasks.shutdown().await;

@@ -2,6 +2,7 @@
 
 use futures::{StreamExt, future::join};
 use postroad::{Admin, Bytes, Counter, Envelope, ErrorKind, Pattern};
+use postroad_core::Outlet;
 use postroad_testbed::eventually;
 use serde_json::{Value, json};
 
@@ -116,7 +117,7 @@ async fn old_requests_do_not_run_and_replies_go_only_to_reply_streams() {
     let expiries = || fleet.run::<Vec<String>>("KEYS", "*:expiries").pop().unwrap_or_default();
     eventually("the replies to have an expiry", || fleet.run("HEXISTS", (expiries(), caller)))
         .await;
-    let counters = app.client().outlet().unwrap().identity().counters.clone();
+    let counters = Outlet::of(&app.client()).unwrap().identity().counters.clone();
     assert_eq!(counters.get(Counter::RequestsExpired), 1);
 }
 
