@@ -33,7 +33,7 @@ pub struct Health {
     pub transports: BTreeMap<String, TransportHealth>,
     /// Work that cannot go on. It leaves the app ready, since a restart would not help.
     pub stalls: Vec<Stall>,
-    /// Set if a task or thread of the app has died. Only a restart helps then.
+    /// The cause, if a task or thread of the app has died. Only a restart helps then.
     pub failure: Option<Error>,
 }
 

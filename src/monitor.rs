@@ -24,19 +24,19 @@ struct Shared {
     service: String,
     started: Instant,
     lifecycle: Mutex<Lifecycle>,
-    transports: Vec<Watched>,
+    transports: Vec<MonitoredTransport>,
     components: Vec<Arc<dyn Component>>,
-    is_backlog_wanted: watch::Sender<bool>,
+    is_backlog_poll_enabled: watch::Sender<bool>,
 }
 
 /// One transport, and what is known of it beside its counters.
-pub(crate) struct Watched {
+pub(crate) struct MonitoredTransport {
     pub outlet: Outlet,
     breaker: Option<CircuitBreaker>,
     backlog: Mutex<Option<BacklogMetrics>>,
 }
 
-impl Watched {
+impl MonitoredTransport {
     pub fn new(outlet: Outlet, breaker: Option<CircuitBreaker>) -> Self {
         Self { outlet, breaker, backlog: Mutex::new(None) }
     }
@@ -78,7 +78,7 @@ impl Watched {
 impl Monitor {
     pub(crate) fn new(
         service: &str,
-        transports: Vec<Watched>,
+        transports: Vec<MonitoredTransport>,
         components: Vec<Arc<dyn Component>>,
     ) -> Self {
         Self(Arc::new(Shared {
@@ -87,16 +87,17 @@ impl Monitor {
             lifecycle: Mutex::new(Lifecycle::Starting),
             transports,
             components,
-            is_backlog_wanted: watch::Sender::new(false),
+            is_backlog_poll_enabled: watch::Sender::new(false),
         }))
     }
 
     /// The app's health now.
     pub fn health(&self) -> Health {
         let transports = self.transports().iter();
-        let transports = transports.map(|watched| (watched.outlet.name().into(), watched.health()));
+        let transports =
+            transports.map(|monitored| (monitored.outlet.name().into(), monitored.health()));
         let lifecycle = *self.0.lifecycle.lock();
-        let stalls = self.transports().iter().flat_map(Watched::stalls).collect();
+        let stalls = self.transports().iter().flat_map(MonitoredTransport::stalls).collect();
         Health { lifecycle, transports: transports.collect(), stalls, failure: self.failure() }
     }
 
@@ -115,7 +116,7 @@ impl Monitor {
     /// Waits until a transport's supervisor reports a failure.
     pub(crate) async fn task_died(&self) {
         let supervisors =
-            self.transports().iter().map(|watched| &watched.outlet.identity().supervisor);
+            self.transports().iter().map(|monitored| &monitored.outlet.identity().supervisor);
         let mut failures: FuturesUnordered<_> = supervisors.map(Supervisor::failed).collect();
         if failures.next().await.is_none() {
             std::future::pending().await
@@ -123,7 +124,7 @@ impl Monitor {
     }
 
     pub(crate) fn failure(&self) -> Option<Error> {
-        self.transports().iter().find_map(Watched::failure)
+        self.transports().iter().find_map(MonitoredTransport::failure)
     }
 
     /// The name of the app's service.
@@ -142,7 +143,7 @@ impl Monitor {
         *present = lifecycle.max(*present);
     }
 
-    pub(crate) fn transports(&self) -> &[Watched] {
+    pub(crate) fn transports(&self) -> &[MonitoredTransport] {
         &self.0.transports
     }
 
@@ -151,25 +152,26 @@ impl Monitor {
     }
 
     pub(crate) fn retire_breakers(&self) {
-        let breakers = self.transports().iter().filter_map(|watched| watched.breaker.as_ref());
+        let breakers = self.transports().iter().filter_map(|monitored| monitored.breaker.as_ref());
         breakers.for_each(CircuitBreaker::retire);
     }
 
     /// Lets [`poll_backlog`](Self::poll_backlog) begin. An app that nobody watches asks nothing.
-    pub(crate) fn want_backlog(&self) {
-        self.0.is_backlog_wanted.send_replace(true);
+    pub(crate) fn enable_backlog_poll(&self) {
+        self.0.is_backlog_poll_enabled.send_replace(true);
     }
 
     /// Keeps one transport's backlog figures fresh, so that no scrape has to wait for the broker.
     pub(crate) async fn poll_backlog(self, transport: String) {
-        let watched = self.transports().iter().find(|watched| watched.outlet.name() == transport);
-        let Some(Watched { outlet, backlog, .. }) = watched else { return };
+        let monitored =
+            self.transports().iter().find(|monitored| monitored.outlet.name() == transport);
+        let Some(MonitoredTransport { outlet, backlog, .. }) = monitored else { return };
         let Some(operations) = outlet.transport().operations() else { return };
-        let _ = self.0.is_backlog_wanted.subscribe().wait_for(|&wanted| wanted).await;
+        let _ = self.0.is_backlog_poll_enabled.subscribe().wait_for(|&enabled| enabled).await;
         let mut was_failing = false;
         loop {
             let status = operations.status(Some(self.service())).await;
-            if let (Err(error), false) = (&status, was_failing) {
+            if !was_failing && let Err(error) = &status {
                 tracing::warn!(transport, "could not read the backlog for metrics: {error}");
             }
             was_failing = status.is_err();

@@ -4,7 +4,8 @@ use std::{io, sync::Once, time::Duration};
 
 use postroad_core::{Error, ErrorKind, Result};
 
-/// Tools such as `timeout` signal both a process and its group, which is one request to stop.
+/// Signals within this time count as one, since tools such as `timeout` signal both a process and
+/// its group.
 const SAME_REQUEST: Duration = Duration::from_millis(100);
 
 /// Starts to listen for SIGTERM and SIGINT now, and gives a future that ends at the first.

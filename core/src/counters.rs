@@ -6,8 +6,9 @@ use std::sync::{
 };
 
 use parking_lot::Mutex;
+use prometheus_client::metrics::histogram::Histogram;
 
-use crate::{HandlerRuns, Histogram, engine::Route};
+use crate::{HandlerRuns, durations, engine::Route};
 
 /// Something that the client, the engine or a transport counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,21 +60,26 @@ pub enum Counter {
 #[derive(Clone, Debug)]
 pub struct Counters(Option<Arc<Values>>);
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Values {
     cells: [Cell; Counter::InHand as usize + 1],
     calls: Histogram,
     handlers: Mutex<Vec<Arc<HandlerRuns>>>,
 }
 
-/// A cache line each, as senders and the engine count from different threads.
+/// Each counter has a cache line of its own, since senders and the engine count on different threads.
 #[derive(Debug, Default)]
 #[repr(align(64))]
 struct Cell(AtomicU64);
 
 impl Default for Counters {
     fn default() -> Self {
-        Self(Some(Arc::default()))
+        let values = Values {
+            cells: Default::default(),
+            calls: durations::histogram(),
+            handlers: Mutex::default(),
+        };
+        Self(Some(Arc::new(values)))
     }
 }
 
@@ -95,7 +101,7 @@ impl Counters {
         self.0.as_ref().map_or(0, |values| values.cells[counter as usize].0.load(Relaxed))
     }
 
-    /// How long calls took, from the request to the reply, error or timeout.
+    /// How many seconds calls took, from the request to the reply, error or timeout.
     pub fn call_durations(&self) -> Option<&Histogram> {
         self.0.as_ref().map(|values| &values.calls)
     }

@@ -5,42 +5,17 @@ use std::{
     time::Duration,
 };
 
+use prometheus_client::metrics::histogram::Histogram;
+
 use crate::engine::Route;
 
-const BOUNDS_IN_MICROS: [u64; 15] = [
-    100, 500, 1_000, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000,
-    2_500_000, 5_000_000, 10_000_000, 30_000_000,
-];
+/// The upper bounds of the buckets, in seconds.
+const BUCKETS: [f64; 15] =
+    [0.0001, 0.0005, 0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0];
 
-/// Durations in buckets from 100 µs to 30 s. Recording takes no lock.
-#[derive(Debug, Default)]
-pub struct Histogram {
-    buckets: [AtomicU64; BOUNDS_IN_MICROS.len() + 1],
-    /// In nanoseconds, 256 busy handlers would overflow this in two years.
-    sum_in_tenths_of_micros: AtomicU64,
-}
-
-impl Histogram {
-    pub(crate) fn record(&self, took: Duration) {
-        let nanos = u64::try_from(took.as_nanos()).unwrap_or(u64::MAX);
-        let bucket = BOUNDS_IN_MICROS.iter().take_while(|&&bound| nanos > bound * 1000).count();
-        self.buckets[bucket].fetch_add(1, Relaxed);
-        self.sum_in_tenths_of_micros.fetch_add(nanos.saturating_add(50) / 100, Relaxed);
-    }
-
-    /// Each upper bound in seconds, with how many took at most that. The last bound is infinite.
-    pub fn cumulative(&self) -> impl Iterator<Item = (f64, u64)> {
-        let bounds = BOUNDS_IN_MICROS.iter().map(|&micros| micros as f64 / 1e6);
-        bounds.chain([f64::INFINITY]).zip(&self.buckets).scan(0, |so_far, (bound, bucket)| {
-            *so_far += bucket.load(Relaxed);
-            Some((bound, *so_far))
-        })
-    }
-
-    /// All durations together, in seconds.
-    pub fn sum(&self) -> f64 {
-        self.sum_in_tenths_of_micros.load(Relaxed) as f64 / 1e7
-    }
+/// An empty histogram of durations in seconds.
+pub(crate) fn histogram() -> Histogram {
+    Histogram::new(BUCKETS)
 }
 
 /// The runs of one handler.
@@ -48,18 +23,18 @@ impl Histogram {
 pub struct HandlerRuns {
     /// The handler.
     pub route: Route,
-    /// How long each run took, whether or not it failed.
+    /// How many seconds each run took, whether or not it failed.
     pub durations: Histogram,
     failures: AtomicU64,
 }
 
 impl HandlerRuns {
     pub(crate) fn new(route: Route) -> Self {
-        Self { route, durations: Histogram::default(), failures: AtomicU64::new(0) }
+        Self { route, durations: histogram(), failures: AtomicU64::new(0) }
     }
 
     pub(crate) fn record(&self, took: Duration, failed: bool) {
-        self.durations.record(took);
+        self.durations.observe(took.as_secs_f64());
         if failed {
             self.failures.fetch_add(1, Relaxed);
         }

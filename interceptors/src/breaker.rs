@@ -24,7 +24,7 @@ use tower::{Layer, Service};
 pub struct BreakerSettings {
     /// Failed broker writes in a row that open it. Default: 5.
     pub threshold: u32,
-    /// The wait before each trial. Default: 1 s.
+    /// The wait before each probe. Default: 1 s.
     pub probe_interval: Duration,
 }
 
@@ -41,7 +41,7 @@ pub enum BreakerState {
     /// Messages go to the broker.
     #[default]
     Closed,
-    /// One trial is under way, and messages are still refused.
+    /// One probe is under way, and messages are still refused.
     HalfOpen,
     /// Messages are refused with `CIRCUIT_OPEN`.
     Open,
@@ -64,7 +64,7 @@ pub struct BreakerStatus {
 /// An outbound tower layer that guards one transport. Clones share its state.
 ///
 /// It hears of writes through [`record`](Self::record), so a closed one adds nothing to a message's
-/// future. Its trial is the transport's `probe`: it recovers with no traffic, and risks no message.
+/// future. It asks the transport's `probe` when to close, so it needs no traffic and risks no message.
 #[derive(Clone)]
 pub struct CircuitBreaker(Arc<Shared>);
 
@@ -74,17 +74,17 @@ struct Shared {
     transport: DynTransport,
     counters: Counters,
     supervisor: Supervisor,
-    trial_limit: Duration,
+    probe_timeout: Duration,
     /// It is closed and has no failure to forget, so messages need not take the lock.
-    is_calm: AtomicBool,
+    is_healthy: AtomicBool,
     circuit: Mutex<Circuit>,
 }
 
 #[derive(Default)]
 struct Circuit {
     status: BreakerStatus,
-    /// The failed writes in a row. Messages that shared one report clones of its error.
-    streak: Vec<Error>,
+    /// The failed writes in a row. Messages that shared a write report clones of one error.
+    recent_failures: Vec<Error>,
     is_retired: bool,
 }
 
@@ -109,8 +109,8 @@ impl CircuitBreaker {
             transport: Arc::clone(transport),
             counters: identity.counters.clone(),
             supervisor: identity.supervisor.clone(),
-            trial_limit: identity.settings.publish_timeout,
-            is_calm: AtomicBool::new(true),
+            probe_timeout: identity.settings.publish_timeout,
+            is_healthy: AtomicBool::new(true),
             circuit: Mutex::default(),
         })))
     }
@@ -120,7 +120,7 @@ impl CircuitBreaker {
         self.0.circuit.lock().status
     }
 
-    /// Takes note of how the transport answered an emit or a call: see `Outlet::watch_outcomes`.
+    /// Records how the transport answered an emit or a call: see `Outlet::watch_outcomes`.
     pub fn record(&self, error: Option<&Error>) {
         // A responder's error came through the broker, so the write before it was a good one.
         match error.filter(|error| error.responder().is_none()) {
@@ -142,8 +142,9 @@ impl CircuitBreaker {
 }
 
 impl Shared {
-    fn refusal(&self, kind: OutboundKind) -> Option<Error> {
-        if self.is_calm.load(Relaxed) || kind == OutboundKind::Staged {
+    /// Counts the message as refused and gives its error, unless the breaker is closed.
+    fn refuse_if_open(&self, kind: OutboundKind) -> Option<Error> {
+        if self.is_healthy.load(Relaxed) || kind == OutboundKind::Staged {
             return None;
         }
         let mut circuit = self.circuit.lock();
@@ -151,7 +152,7 @@ impl Shared {
             return None;
         }
         circuit.status.rejected += 1;
-        let cause = circuit.streak.last().cloned();
+        let cause = circuit.recent_failures.last().cloned();
         drop(circuit);
         if kind == OutboundKind::Request {
             self.counters.add(Counter::Calls, 1);
@@ -165,7 +166,7 @@ impl Shared {
     }
 
     fn write_succeeded(&self) {
-        if !self.is_calm.load(Relaxed) {
+        if !self.is_healthy.load(Relaxed) {
             let mut circuit = self.circuit.lock();
             if circuit.status.state == BreakerState::Closed {
                 self.close(&mut circuit);
@@ -177,12 +178,12 @@ impl Shared {
         let mut circuit = self.circuit.lock();
         if circuit.is_retired
             || circuit.status.state != BreakerState::Closed
-            || circuit.streak.iter().any(|known| known.is_same_failure(error))
+            || circuit.recent_failures.iter().any(|known| known.is_same_failure(error))
         {
             return;
         }
-        self.is_calm.store(false, Relaxed);
-        circuit.streak.push(error.clone());
+        self.is_healthy.store(false, Relaxed);
+        circuit.recent_failures.push(error.clone());
         circuit.status.failures += 1;
         if circuit.status.failures < u64::from(self.settings.threshold) {
             return;
@@ -196,9 +197,9 @@ impl Shared {
     }
 
     fn close(&self, circuit: &mut Circuit) {
-        circuit.streak.clear();
+        circuit.recent_failures.clear();
         (circuit.status.state, circuit.status.failures) = (BreakerState::Closed, 0);
-        self.is_calm.store(true, Relaxed);
+        self.is_healthy.store(true, Relaxed);
     }
 
     /// Returns false, and changes nothing, if the breaker has been retired.
@@ -214,9 +215,11 @@ impl Shared {
 async fn probe_until_closed(breaker: Weak<Shared>, interval: Duration) {
     loop {
         sleep(interval).await;
-        let breaker = breaker.upgrade().filter(|breaker| breaker.enter(BreakerState::HalfOpen));
-        let Some(breaker) = breaker else { return };
-        if let Ok(Ok(())) = timeout(breaker.trial_limit, breaker.transport.probe()).await {
+        let Some(breaker) = breaker.upgrade() else { return };
+        if !breaker.enter(BreakerState::HalfOpen) {
+            return;
+        }
+        if let Ok(Ok(())) = timeout(breaker.probe_timeout, breaker.transport.probe()).await {
             breaker.close(&mut breaker.circuit.lock());
             return tracing::info!(transport = breaker.name, "the circuit breaker closes");
         }
@@ -232,7 +235,7 @@ where
 
     fn layer(&self, inner: S) -> Stack<Outbound> {
         let breaker = Arc::clone(&self.0);
-        Stack::new(inner).screened(move |message: &Outbound| breaker.refusal(message.kind()))
+        Stack::new(inner).screened(move |message: &Outbound| breaker.refuse_if_open(message.kind()))
     }
 }
 

@@ -4,7 +4,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use postroad_core::{
     Attempts, Backoff, Client, Component, DEFAULT_TRANSPORT, Error, ErrorKind, HandlerError,
-    Inbound, Outbound, Outlet, Result, Settings, StartFrom, check_name,
+    Inbound, Outbound, Outlet, Result, Settings, StartFrom,
     transport::{DynTransport, Identity, IntoTransport},
 };
 use postroad_interceptors::{Layers, MessageLayer, Router, Routes};
@@ -12,10 +12,10 @@ use scopeguard::ScopeGuard;
 
 use super::{
     App,
-    lifecycle::{Hook, Parts},
+    lifecycle::{Hook, Resources},
     observing::Observing,
 };
-use crate::{Monitor, monitor::Watched, stop_signal};
+use crate::{Monitor, monitor::MonitoredTransport, stop_signal};
 
 /// Describes an [`App`]. The order of calls matters only among layers and among hooks.
 #[must_use = "an app does nothing until `start` is awaited"]
@@ -167,8 +167,8 @@ impl AppBuilder {
     /// Like [`start`](Self::start), but if `stop` ends first, it stops what had started and fails
     /// with `SHUTDOWN`.
     pub async fn start_unless(self, stop: impl Future<Output = ()>) -> Result<App> {
-        let watched = self.outlets()?;
-        let client = Outlet::client(watched.iter().map(|watched| watched.outlet.clone()));
+        let monitored = self.outlets()?;
+        let client = Outlet::client(monitored.iter().map(|monitored| monitored.outlet.clone()));
         let table = self.router.resolve()?;
         for (transport, route) in table.routes() {
             route.check(&self.settings)?;
@@ -180,32 +180,32 @@ impl AppBuilder {
             })?;
         }
         let stack = table.stack_under(&self.inbound);
-        let monitor = Monitor::new(&self.service, watched, self.components.clone());
-        let parts = Parts::new(client, monitor, &self.settings);
+        let monitor = Monitor::new(&self.service, monitored, self.components.clone());
+        let resources = Resources::new(client, monitor, &self.settings);
         // A start that is dropped midway stops in the background.
-        let mut parts = scopeguard::guard(parts, |parts| {
+        let mut resources = scopeguard::guard(resources, |resources| {
             if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-                runtime.spawn(parts.stop(Duration::ZERO));
+                runtime.spawn(resources.stop(Duration::ZERO));
             }
         });
         let started = async {
             #[cfg(feature = "http")]
             if let Some(address) = &self.observing.health_address {
-                parts.health_server =
-                    Some(crate::http::Server::start(address, &parts.monitor).await?);
+                resources.health_server =
+                    Some(crate::http::Server::start(address, &resources.monitor).await?);
             }
-            parts.connect().await?;
-            parts.start_components(self.components).await?;
-            parts.run_start_hooks(self.start_hooks).await?;
+            resources.connect().await?;
+            resources.start_components(self.components).await?;
+            resources.run_start_hooks(self.start_hooks).await?;
             let stack_for = |outlet: &Outlet| self.observing.inbound(outlet, stack.clone());
-            parts.listen(&table, stack_for, self.stop_hooks).await
+            resources.listen(&table, stack_for, self.stop_hooks).await
         };
         let started = tokio::select! {
             biased;
             () = stop => Err(Error::new(ErrorKind::Shutdown, "the app was stopped during its start")),
             started = started => started,
         };
-        let app = App::running(ScopeGuard::into_inner(parts));
+        let app = App::running(ScopeGuard::into_inner(resources));
         match started {
             Ok(()) => Ok(app),
             Err(error) => {
@@ -216,19 +216,23 @@ impl AppBuilder {
         }
     }
 
-    fn outlets(&self) -> Result<Vec<Watched>> {
+    fn outlets(&self) -> Result<Vec<MonitoredTransport>> {
         if self.service.is_empty() {
             let fix = "the app has no service name: pass one to `App::builder`";
             return Err(Error::new(ErrorKind::InvalidConfig, fix));
         }
-        check_name("service name", &self.service)?;
-        self.settings.check()?;
-        let mut outlets = Vec::<Watched>::new();
+        // Each transport has its own replica id, since two of them may lead to one broker.
+        let new_identity = || Identity::new(&self.service, self.settings.clone());
+        if self.transports.is_empty() {
+            // The name and settings of an app with no transport must be valid too.
+            new_identity()?;
+        }
+        let mut outlets = Vec::<MonitoredTransport>::new();
         for (name, transport) in &self.transports {
             let same = |outlet: &&Outlet| {
                 outlet.name() == name || Arc::ptr_eq(outlet.transport(), transport)
             };
-            if let Some(other) = outlets.iter().map(|watched| &watched.outlet).find(same) {
+            if let Some(other) = outlets.iter().map(|monitored| &monitored.outlet).find(same) {
                 let other = other.name();
                 return Err(Error::new(
                     ErrorKind::InvalidConfig,
@@ -238,9 +242,12 @@ impl AppBuilder {
                     ),
                 ));
             }
-            // Each has its own replica id, since two transports may lead to one broker.
-            let identity = Identity::new(&self.service, self.settings.clone())?;
-            outlets.push(self.observing.outlet(name, transport, identity, &self.outbound)?);
+            outlets.push(self.observing.outlet(
+                name,
+                transport,
+                new_identity()?,
+                &self.outbound,
+            )?);
         }
         Ok(outlets)
     }

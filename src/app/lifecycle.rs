@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::future::{BoxFuture, join_all};
 use postroad_core::{
     Client, Component, Error, ErrorKind, HandlerError, Inbound, Outlet, Result, Settings, Stack,
-    engine::{Engine, EngineParts, RouteKind, SoloTurn},
+    engine::{Engine, EngineParts, IsolationLock, RouteKind},
 };
 use postroad_interceptors::RouteTable;
 use tokio::{sync::oneshot, task::JoinSet};
@@ -18,7 +18,7 @@ pub(super) type Hook =
     Box<dyn FnOnce(Client) -> BoxFuture<'static, Result<(), HandlerError>> + Send + Sync>;
 
 /// All that has been started, and so has to be stopped.
-pub(super) struct Parts {
+pub(super) struct Resources {
     pub client: Client,
     pub monitor: Monitor,
     pub drain: Duration,
@@ -32,19 +32,18 @@ pub(super) struct Parts {
     pub health_server: Option<crate::http::Server>,
 }
 
-impl Parts {
+impl Resources {
     pub fn new(client: Client, monitor: Monitor, settings: &Settings) -> Self {
-        let (connected, components, engines, stop_hooks, backlog_polls) = Default::default();
         Self {
             client,
             monitor,
             drain: settings.drain,
             hook_timeout: settings.handler_timeout,
-            connected,
-            components,
-            engines,
-            stop_hooks,
-            backlog_polls,
+            connected: Vec::new(),
+            components: Vec::new(),
+            engines: Vec::new(),
+            stop_hooks: Vec::new(),
+            backlog_polls: JoinSet::new(),
             #[cfg(feature = "http")]
             health_server: None,
         }
@@ -94,7 +93,7 @@ impl Parts {
         stack_for: impl Fn(&Outlet) -> Stack<Inbound>,
         stop_hooks: Vec<Hook>,
     ) -> Result<()> {
-        let solo_turn = SoloTurn::default();
+        let isolation_lock = IsolationLock::default();
         for outlet in &self.connected {
             let (service, transport) = (outlet.identity().service.as_str(), outlet.name());
             let routes = table.routes_on(transport);
@@ -105,7 +104,7 @@ impl Parts {
             if !routes.is_empty() {
                 let mut parts =
                     EngineParts::new(self.client.clone(), transport, routes, stack_for(outlet));
-                parts.solo_turn = solo_turn.clone();
+                parts.isolation_lock = isolation_lock.clone();
                 self.engines.push(Engine::start(parts).await?);
                 let poll = self.monitor.clone().poll_backlog(transport.into());
                 self.backlog_polls

@@ -31,16 +31,16 @@ pub struct App {
 }
 
 impl App {
-    fn running(parts: lifecycle::Parts) -> Self {
+    fn running(resources: lifecycle::Resources) -> Self {
         let (stop, asked) = oneshot::channel();
         Self {
-            client: parts.client.clone(),
-            monitor: parts.monitor.clone(),
-            drain: parts.drain,
+            client: resources.client.clone(),
+            monitor: resources.monitor.clone(),
+            drain: resources.drain,
             #[cfg(feature = "http")]
-            health_address: parts.health_server.as_ref().map(crate::http::Server::address),
+            health_address: resources.health_server.as_ref().map(crate::http::Server::address),
             stop,
-            task: tokio::spawn(parts.run(asked)),
+            task: tokio::spawn(resources.run(asked)),
         }
     }
 

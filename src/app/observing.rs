@@ -11,7 +11,7 @@ use postroad_interceptors::Tracing;
 use postroad_interceptors::{BreakerSettings, CircuitBreaker, Layers, MessageLayer, MessageSpans};
 
 use super::AppBuilder;
-use crate::monitor::Watched;
+use crate::monitor::MonitoredTransport;
 
 pub(super) struct Observing {
     metrics: bool,
@@ -65,6 +65,8 @@ impl AppBuilder {
 }
 
 impl Observing {
+    /// Puts `transport` under the outbound layers.
+    ///
     /// Tracing lies above the user's layers and the breaker below, so that they see its refusals.
     pub fn outlet(
         &self,
@@ -72,7 +74,7 @@ impl Observing {
         transport: &DynTransport,
         mut identity: Identity,
         layers: &Layers<Outbound>,
-    ) -> Result<Watched> {
+    ) -> Result<MonitoredTransport> {
         if !self.metrics {
             identity.counters = Counters::off();
         }
@@ -92,7 +94,7 @@ impl Observing {
         if let Some(breaker) = breaker.clone() {
             outlet.watch_outcomes(move |error| breaker.record(error));
         }
-        Ok(Watched::new(outlet, breaker))
+        Ok(MonitoredTransport::new(outlet, breaker))
     }
 
     /// Puts each attempt on the transport of `outlet` in a span.

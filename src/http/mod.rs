@@ -12,6 +12,7 @@ use axum::{
     routing::get,
 };
 use postroad_core::DEFAULT_TRANSPORT;
+use prometheus_client::encoding::prometheus_text;
 use serde_json::{Value, json};
 
 pub(crate) use server::Server;
@@ -22,7 +23,7 @@ impl Monitor {
     /// `/healthz/live`, `/healthz/ready`, `/healthz`, `/health/remote` and `/metrics`, to merge into
     /// an axum router of your own.
     pub fn router<S: Clone + Send + Sync + 'static>(&self) -> Router<S> {
-        self.want_backlog();
+        self.enable_backlog_poll();
         Router::new()
             .route("/healthz/live", get(live))
             .route("/healthz/ready", get(ready))
@@ -92,9 +93,9 @@ async fn report(State(monitor): State<Monitor>) -> (StatusCode, Json<Value>) {
     if !health.stalls.is_empty() {
         checks["stalls"] = json!(health.stalls);
     }
-    for watched in monitor.transports() {
-        let transport = watched.outlet.transport();
-        let key = match watched.outlet.name() {
+    for monitored in monitor.transports() {
+        let transport = monitored.outlet.transport();
+        let key = match monitored.outlet.name() {
             DEFAULT_TRANSPORT => transport.name().into(),
             name => format!("{}:{name}", transport.name()),
         };
@@ -115,6 +116,6 @@ async fn metrics(State(monitor): State<Monitor>, headers: HeaderMap) -> Response
     if accept.is_some_and(|accept| accept.starts_with("application/json")) {
         return Json(json!({ "remote": monitor.metrics() })).into_response();
     }
-    let content_type = [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")];
+    let content_type = [(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)];
     (content_type, monitor.prometheus()).into_response()
 }

@@ -2,14 +2,17 @@
 
 mod backlog;
 mod prometheus;
+mod scrape;
 
 use postroad_core::Counter;
 use postroad_interceptors::BreakerStatus;
 use serde::Serialize;
 
 pub use backlog::BacklogMetrics;
+/// The crate whose `Registry` takes a [`Monitor`] as a collector.
+pub use prometheus_client;
 
-use crate::{Monitor, monitor::Watched};
+use crate::{Monitor, monitor::MonitoredTransport};
 
 /// An app's counts since its start, over all its transports. It serialises with camel-case names.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -109,15 +112,15 @@ pub struct OutboxMetrics {
 impl Monitor {
     /// What the app has sent and handled so far.
     pub fn metrics(&self) -> Metrics {
-        self.want_backlog();
+        self.enable_backlog_poll();
         let transports = || self.transports().iter();
         let count = |counter| -> u64 {
-            transports().map(|watched| watched.outlet.identity().counters.get(counter)).sum()
+            transports().map(|monitored| monitored.outlet.identity().counters.get(counter)).sum()
         };
         let measurements = self.measurements();
         let measured = |name| measurements.iter().filter(move |m| m.name == name).map(|m| m.value);
         let total = |name| measured(name).sum::<f64>() as u64;
-        let mut backlogs = transports().filter_map(Watched::backlog).peekable();
+        let mut backlogs = transports().filter_map(MonitoredTransport::backlog).peekable();
         Metrics {
             emit: EmitMetrics {
                 direct: count(Counter::Emitted),
@@ -149,7 +152,9 @@ impl Monitor {
                 parked: total("outbox_parked"),
                 lag_seconds: measured("outbox_lag_seconds").fold(0.0, f64::max),
             },
-            circuit_breaker: transports().map(Watched::breaker).fold(Default::default(), combine),
+            circuit_breaker: transports()
+                .map(MonitoredTransport::breaker)
+                .fold(Default::default(), combine),
             in_hand: count(Counter::InHand),
             takeovers: count(Counter::Takeovers),
             backlog: backlogs.peek().is_some().then(|| backlogs.sum()),

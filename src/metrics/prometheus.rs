@@ -1,13 +1,19 @@
-//! Metrics in Prometheus's text format, version 0.0.4.
+//! The app's metrics as a collector of the `prometheus-client` crate.
 //!
 //! Every label is a name from the app's own description, so no message can add a series.
 
-use std::{collections::BTreeMap, fmt::Write};
+use std::{collections::BTreeMap, fmt};
 
-use postroad_core::{Counter, Histogram, MeasurementKind, engine::RouteKind, transport::StallKind};
+use postroad_core::{Counter, MeasurementKind, engine::RouteKind, transport::StallKind};
 use postroad_interceptors::BreakerState;
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, prometheus_text},
+    registry::Registry,
+};
 
-use crate::{Monitor, monitor::Watched};
+use super::scrape::{Labels, Scrape};
+use crate::{Monitor, monitor::MonitoredTransport};
 
 #[rustfmt::skip]
 const COUNTERS: [(Counter, &str, &str); 19] = [
@@ -37,126 +43,94 @@ impl Monitor {
     ///
     /// The backlog is read in the background from the first call on, so that one lacks it.
     pub fn prometheus(&self) -> String {
-        self.want_backlog();
-        let mut page = Page::default();
-        let service = label("service", self.service());
+        let mut registry = Registry::default();
+        registry.register_collector(Box::new(self.clone()));
+        let mut text = String::new();
+        // Writing to a `String` cannot fail.
+        let _ = prometheus_text::encode(&mut text, &registry);
+        text
+    }
+}
+
+/// Adds the app's metrics to a registry of your own: `registry.register_collector(Box::new(monitor))`.
+impl Collector for Monitor {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+        self.enable_backlog_poll();
+        let mut scrape = Scrape::default();
+        let service = Labels::default().with("service", self.service());
         let is_ready = self.health().is_ready();
-        page.gauge("ready", "1 while the app is ready.", &service, is_ready.into());
+        scrape.gauge("ready", "1 while the app is ready.", &service, is_ready.into());
         let uptime = self.uptime().as_secs() as f64;
-        page.gauge("uptime_seconds", "How long ago the app began to start.", &service, uptime);
-        for watched in self.transports() {
-            let labels = format!("{service},{}", label("transport", watched.outlet.name()));
-            add_state(&mut page, &labels, watched);
-            add_traffic(&mut page, &labels, watched);
+        scrape.gauge("uptime_seconds", "How long ago the app began to start.", &service, uptime);
+        for monitored in self.transports() {
+            let labels = service.with("transport", monitored.outlet.name());
+            add_state(&mut scrape, &labels, monitored);
+            add_traffic(&mut scrape, &labels, monitored);
         }
-        add_components(&mut page, &service, self);
-        page.0.into_values().collect()
+        add_components(&mut scrape, &service, self);
+        scrape.encode(encoder)
     }
 }
 
 #[rustfmt::skip]
-fn add_state(page: &mut Page, labels: &str, watched: &Watched) {
-    let is_up = watched.outlet.transport().health().is_ready();
-    page.gauge("transport_up", "1 while consuming and replies work.", labels, is_up.into());
+fn add_state(scrape: &mut Scrape, labels: &Labels, monitored: &MonitoredTransport) {
+    let is_up = monitored.outlet.transport().health().is_ready();
+    scrape.gauge("transport_up", "1 while consuming and replies work.", labels, is_up.into());
 
-    let stalls = watched.stalls();
+    let stalls = monitored.stalls();
     for &kind in StallKind::ALL {
         let count = stalls.iter().find(|stall| stall.kind == kind).map_or(0, |stall| stall.count);
-        let labels = format!("{labels},{}", label("kind", kind.name()));
-        page.gauge("stalled", "Events, writes or streams that cannot go on.", &labels, count as f64);
+        let labels = labels.with("kind", kind.name());
+        scrape.gauge("stalled", "Events, writes or streams that cannot go on.", &labels, count as f64);
     }
 
-    let breaker = watched.breaker();
+    let breaker = monitored.breaker();
     let is_open = breaker.state != BreakerState::Closed;
-    page.gauge("breaker_open", "1 while the circuit breaker refuses messages.", labels, is_open.into());
-    page.counter("breaker_trips", "Times that the circuit breaker opened.", labels, breaker.trips as f64);
-    page.counter("breaker_rejections", "Emits and calls that the circuit breaker refused.", labels, breaker.rejected as f64);
+    scrape.gauge("breaker_open", "1 while the circuit breaker refuses messages.", labels, is_open.into());
+    scrape.counter("breaker_trips", "Times that the circuit breaker opened.", labels, breaker.trips as f64);
+    scrape.counter("breaker_rejections", "Emits and calls that the circuit breaker refused.", labels, breaker.rejected as f64);
 
-    let Some(backlog) = watched.backlog() else { return };
-    page.gauge("backlog_unread", "The service's events that no replica has read.", labels, backlog.unread as f64);
-    page.gauge("backlog_in_hand", "The service's events that are read and not settled.", labels, backlog.in_hand as f64);
-    page.gauge("backlog_stranded", "The service's events that wait where no running replica reads.", labels, backlog.stranded as f64);
-    page.gauge("backlog_age_seconds", "How long the service's oldest unsettled event has waited.", labels, backlog.age_seconds);
-    page.gauge("dead_letters", "The service's dead letters on the broker.", labels, backlog.dead_letters as f64);
+    let Some(backlog) = monitored.backlog() else { return };
+    scrape.gauge("backlog_unread", "The service's events that no replica has read.", labels, backlog.unread as f64);
+    scrape.gauge("backlog_in_hand", "The service's events that are read and not settled.", labels, backlog.in_hand as f64);
+    scrape.gauge("backlog_stranded", "The service's events that wait where no running replica reads.", labels, backlog.stranded as f64);
+    scrape.gauge("backlog_age_seconds", "How long the service's oldest unsettled event has waited.", labels, backlog.age_seconds);
+    scrape.gauge("dead_letters", "The service's dead letters on the broker.", labels, backlog.dead_letters as f64);
 }
 
-fn add_traffic(page: &mut Page, labels: &str, watched: &Watched) {
-    let counters = &watched.outlet.identity().counters;
+fn add_traffic(scrape: &mut Scrape, labels: &Labels, monitored: &MonitoredTransport) {
+    let counters = &monitored.outlet.identity().counters;
     let Some(call_durations) = counters.call_durations() else { return };
     for (counter, name, help) in COUNTERS {
-        page.counter(name, help, labels, counters.get(counter) as f64);
+        scrape.counter(name, help, labels, counters.get(counter) as f64);
     }
     let help = "Messages that this replica has read and not settled.";
-    page.gauge("in_hand", help, labels, counters.get(Counter::InHand) as f64);
+    scrape.gauge("in_hand", help, labels, counters.get(Counter::InHand) as f64);
     let help = "Time from a call to its reply, error or timeout.";
-    page.histogram("call_duration_seconds", help, labels, call_durations);
+    scrape.histogram("call_duration_seconds", help, labels, call_durations);
     for runs in counters.handlers() {
         let route = &runs.route;
-        let kind = label("kind", if route.kind == RouteKind::Event { "event" } else { "request" });
-        let (pattern, handler) =
-            (label("pattern", route.pattern.as_str()), label("handler", &route.name));
-        let labels = format!("{labels},{kind},{pattern},{handler}");
+        let labels = labels
+            .with("kind", if route.kind == RouteKind::Event { "event" } else { "request" })
+            .with("pattern", &route.pattern)
+            .with("handler", &route.name);
         let help = "Time that one run of a handler took.";
-        page.histogram("handler_duration_seconds", help, &labels, &runs.durations);
+        scrape.histogram("handler_duration_seconds", help, &labels, &runs.durations);
         let help = "Runs of a handler that failed, panicked or timed out.";
-        page.counter("handler_failures", help, &labels, runs.failures() as f64);
+        scrape.counter("handler_failures", help, &labels, runs.failures() as f64);
     }
 }
 
 /// Two components of one kind, such as two outboxes, are told apart by their order.
-fn add_components(page: &mut Page, service: &str, monitor: &Monitor) {
+fn add_components(scrape: &mut Scrape, service: &Labels, monitor: &Monitor) {
     let mut seen = BTreeMap::<_, usize>::new();
     for measurement in monitor.measurements() {
         let nth = *seen.entry(measurement.name).and_modify(|nth| *nth += 1).or_insert(1);
-        let labels = if nth == 1 { service.into() } else { format!("{service},nth=\"{nth}\"") };
+        let labels = if nth == 1 { service.clone() } else { service.with("nth", nth) };
         let add = match measurement.kind {
-            MeasurementKind::Counter => Page::counter,
-            MeasurementKind::Gauge => Page::gauge,
+            MeasurementKind::Counter => Scrape::counter,
+            MeasurementKind::Gauge => Scrape::gauge,
         };
-        add(page, measurement.name, measurement.help, &labels, measurement.value);
+        add(scrape, measurement.name, measurement.help, &labels, measurement.value);
     }
-}
-
-/// The text of each family by its name, since the format wants a family's lines together.
-#[derive(Default)]
-struct Page(BTreeMap<String, String>);
-
-impl Page {
-    fn counter(&mut self, name: &str, help: &str, labels: &str, value: f64) {
-        self.sample(&format!("{name}_total"), "counter", help, labels, value);
-    }
-
-    fn gauge(&mut self, name: &str, help: &str, labels: &str, value: f64) {
-        self.sample(name, "gauge", help, labels, value);
-    }
-
-    fn sample(&mut self, name: &str, kind: &str, help: &str, labels: &str, value: f64) {
-        let _ = writeln!(self.family(name, kind, help), "postroad_{name}{{{labels}}} {value}");
-    }
-
-    fn histogram(&mut self, name: &str, help: &str, labels: &str, histogram: &Histogram) {
-        let text = self.family(name, "histogram", help);
-        let mut count = 0;
-        for (bound, at_most) in histogram.cumulative() {
-            let bound = if bound.is_finite() { bound.to_string() } else { "+Inf".into() };
-            let _ = writeln!(text, "postroad_{name}_bucket{{{labels},le=\"{bound}\"}} {at_most}");
-            count = at_most;
-        }
-        let _ = writeln!(text, "postroad_{name}_sum{{{labels}}} {}", histogram.sum());
-        let _ = writeln!(text, "postroad_{name}_count{{{labels}}} {count}");
-    }
-
-    fn family(&mut self, name: &str, kind: &str, help: &str) -> &mut String {
-        self.0.entry(name.into()).or_insert_with(|| {
-            format!("# HELP postroad_{name} {}\n# TYPE postroad_{name} {kind}\n", escape(help))
-        })
-    }
-}
-
-fn label(name: &str, value: &str) -> String {
-    format!("{name}=\"{}\"", escape(value).replace('"', "\\\""))
-}
-
-fn escape(text: &str) -> String {
-    text.replace('\\', "\\\\").replace('\n', "\\n")
 }

@@ -28,6 +28,7 @@ pages! {
     configuration: "docs/configuration.md",
     contracts: "docs/contracts.md",
     kafka: "docs/kafka.md",
+    metrics: "docs/metrics.md",
     migration: "docs/migration.md",
     operations: "docs/operations.md",
     outbox: "docs/outbox.md",

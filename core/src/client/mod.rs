@@ -1,7 +1,7 @@
 //! Emitting events and making calls.
 
+mod builders;
 mod contract;
-mod message;
 mod ordered;
 mod outlet;
 mod targets;
@@ -12,7 +12,7 @@ use futures::{Stream, StreamExt, stream};
 use serde::de::DeserializeOwned;
 use smol_str::SmolStr;
 
-pub use message::{Call, Calling, Emit, Emitting, Staged};
+pub use builders::{Call, Calling, Emit, Emitting, Staged};
 pub use ordered::PartialEmit;
 pub use outlet::{Outbound, OutboundKind, Outlet};
 
@@ -20,7 +20,7 @@ use crate::{
     Envelope, Error, ErrorKind, FromPayload, IntoPayload, Json, MessageId, Result, Subject,
     check_name, join,
 };
-use message::Draft;
+use builders::Draft;
 
 /// The name of a transport that was given none.
 pub const DEFAULT_TRANSPORT: &str = "default";
@@ -87,7 +87,7 @@ impl Client {
 
     /// Emits a stream of events in order, and yields the result of each in that order.
     ///
-    /// After a failure it takes no more events, and ends with the results of those under way.
+    /// After a failure it takes no more events, and ends with the results of those in flight.
     pub fn emit_stream<S: Stream<Item = Emit>>(
         &self,
         events: S,

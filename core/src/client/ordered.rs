@@ -1,4 +1,4 @@
-//! Emitting many events in order, with many of them under way.
+//! Emitting many events in order, with many of them in flight.
 
 use std::{
     collections::VecDeque,
@@ -11,29 +11,30 @@ use futures::{FutureExt, Stream, StreamExt};
 
 use super::{
     Emit,
-    message::Emitting,
-    outlet::{Arrival, Arrived},
+    builders::Emitting,
+    outlet::{EnqueuedReceiver, EnqueuedSender},
 };
 use crate::{Error, MessageId, Result};
 
-const MAX_UNDER_WAY: usize = 4096;
-const MAX_BYTES_UNDER_WAY: usize = 4 << 20;
+const MAX_IN_FLIGHT: usize = 4096;
+const MAX_BYTES_IN_FLIGHT: usize = 4 << 20;
 
 pub(super) struct InOrder<S> {
-    /// `None` after its end or a failure.
+    /// This is `None` once the stream has ended or an emit has failed.
     events: Option<S>,
-    under_way: VecDeque<(Progress, usize)>,
+    /// The emits that have started, oldest first, each with its size in bytes.
+    in_flight: VecDeque<(EmitState, usize)>,
     bytes: usize,
-    /// Set while the newest event is in the layers, where a later one could overtake it.
-    newest_arrived: Option<Arrived>,
+    /// This is set while the newest event is in the layers, where a later one could overtake it.
+    newest_enqueued: Option<EnqueuedReceiver>,
 }
 
-enum Progress {
+enum EmitState {
     Sending(Emitting),
     Ended(Result<MessageId>),
 }
 
-impl Progress {
+impl EmitState {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<MessageId>> {
         let result = match self {
             Self::Sending(emitting) => ready!(emitting.poll_unpin(cx)),
@@ -46,44 +47,43 @@ impl Progress {
 
 impl<S: Stream<Item = Emit> + Unpin> InOrder<S> {
     pub fn new(events: S) -> Self {
-        Self { events: Some(events), under_way: VecDeque::new(), bytes: 0, newest_arrived: None }
+        Self { events: Some(events), in_flight: VecDeque::new(), bytes: 0, newest_enqueued: None }
     }
 
     /// Starts events until one has to be waited for.
     fn fill(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         loop {
-            if let Some((arrived, (newest, _))) =
-                self.newest_arrived.as_mut().zip(self.under_way.back_mut())
+            if let Some((enqueued_receiver, (newest, _))) =
+                self.newest_enqueued.as_mut().zip(self.in_flight.back_mut())
             {
                 match newest.poll(cx) {
                     Poll::Ready(Ok(_)) => {}
                     Poll::Ready(Err(_)) => self.events = None,
-                    Poll::Pending => drop(ready!(arrived.poll_unpin(cx))),
+                    Poll::Pending => drop(ready!(enqueued_receiver.poll_unpin(cx))),
                 }
             }
-            self.newest_arrived = None;
-            let is_full =
-                self.under_way.len() >= MAX_UNDER_WAY || self.bytes >= MAX_BYTES_UNDER_WAY;
-            let Some(events) = self.events.as_mut().filter(|_| !is_full) else {
+            self.newest_enqueued = None;
+            if self.in_flight.len() >= MAX_IN_FLIGHT || self.bytes >= MAX_BYTES_IN_FLIGHT {
                 return Poll::Pending;
-            };
+            }
+            let Some(events) = &mut self.events else { return Poll::Pending };
             let Some(event) = ready!(events.poll_next_unpin(cx)) else {
                 self.events = None;
                 return Poll::Ready(());
             };
-            let (arrival, arrived) = Arrival::new();
+            let (enqueued, enqueued_receiver) = EnqueuedSender::new();
             let size = event.size();
             self.bytes += size;
-            self.under_way.push_back((Progress::Sending(event.start(Some(arrival))), size));
-            self.newest_arrived = Some(arrived);
+            self.in_flight.push_back((EmitState::Sending(event.start(Some(enqueued))), size));
+            self.newest_enqueued = Some(enqueued_receiver);
         }
     }
 
     fn poll_oldest(&mut self, cx: &mut Context<'_>) -> Poll<Result<MessageId>> {
-        let Some((oldest, size)) = self.under_way.front_mut() else { return Poll::Pending };
+        let Some((oldest, size)) = self.in_flight.front_mut() else { return Poll::Pending };
         let result = ready!(oldest.poll(cx));
         self.bytes -= *size;
-        self.under_way.pop_front();
+        self.in_flight.pop_front();
         if result.is_err() {
             self.events = None;
         }
@@ -100,7 +100,7 @@ impl<S: Stream<Item = Emit> + Unpin> Stream for InOrder<S> {
             return Poll::Ready(Some(result));
         }
         let _ = self.fill(cx);
-        if self.under_way.is_empty() && self.events.is_none() {
+        if self.in_flight.is_empty() && self.events.is_none() {
             return Poll::Ready(None);
         }
         self.poll_oldest(cx).map(Some)

@@ -32,7 +32,7 @@ use crate::{
 pub struct Outbound {
     kind: OutboundKind,
     envelope: Box<Envelope>,
-    arrival: Option<Arrival>,
+    enqueued: Option<EnqueuedSender>,
     pub(super) has_chosen_id: bool,
 }
 
@@ -52,9 +52,9 @@ impl Outbound {
     pub(super) fn new(
         kind: OutboundKind,
         envelope: Box<Envelope>,
-        arrival: Option<Arrival>,
+        enqueued: Option<EnqueuedSender>,
     ) -> Self {
-        Self { kind, envelope, arrival, has_chosen_id: false }
+        Self { kind, envelope, enqueued, has_chosen_id: false }
     }
 
     /// What will happen to the message.
@@ -87,20 +87,21 @@ impl Message for Outbound {
     }
 }
 
-/// Tells the sender that its message is through the layers. A staged one comes back this way.
+/// Tells the sender that its event has passed the layers and is in the transport's queue. A staged
+/// event goes to no transport, and is handed back through this instead.
 #[derive(Clone, Debug)]
-pub(super) struct Arrival(Arc<Mutex<Option<oneshot::Sender<Option<Envelope>>>>>);
+pub(super) struct EnqueuedSender(Arc<Mutex<Option<oneshot::Sender<Option<Envelope>>>>>);
 
-pub(super) type Arrived = oneshot::Receiver<Option<Envelope>>;
+pub(super) type EnqueuedReceiver = oneshot::Receiver<Option<Envelope>>;
 
-impl Arrival {
-    pub fn new() -> (Self, Arrived) {
-        let (sender, arrived) = oneshot::channel();
-        (Self(Arc::new(Mutex::new(Some(sender)))), arrived)
+impl EnqueuedSender {
+    pub fn new() -> (Self, EnqueuedReceiver) {
+        let (sender, enqueued_receiver) = oneshot::channel();
+        (Self(Arc::new(Mutex::new(Some(sender)))), enqueued_receiver)
     }
 
-    fn announce(arrival: Option<Self>, staged: Option<Envelope>) {
-        if let Some(sender) = arrival.and_then(|arrival| arrival.0.lock().take()) {
+    fn send(enqueued: Option<Self>, staged: Option<Envelope>) {
+        if let Some(sender) = enqueued.and_then(|enqueued| enqueued.0.lock().take()) {
             let _ = sender.send(staged);
         }
     }
@@ -108,24 +109,24 @@ impl Arrival {
 
 /// A named transport under its outbound layers. It is cheap to clone.
 #[derive(Clone)]
-pub struct Outlet(Arc<Layered>);
+pub struct Outlet(Arc<OutletInner>);
 
-struct Layered {
+struct OutletInner {
     name: String,
-    port: Arc<Port>,
+    bottom: Arc<TransportService>,
     stack: Stack<Outbound>,
 }
 
-/// The bottom of the outbound stack.
-struct Port {
+/// The service under all outbound layers, which hands messages to the transport.
+struct TransportService {
     transport: DynTransport,
     identity: Identity,
     closed: AtomicBool,
-    watcher: OnceLock<Watcher>,
+    watcher: OnceLock<OutcomeWatcher>,
     targets: Targets,
 }
 
-type Watcher = Box<dyn Fn(Option<&Error>) + Send + Sync>;
+type OutcomeWatcher = Box<dyn Fn(Option<&Error>) + Send + Sync>;
 
 impl Outlet {
     /// An outlet over `transport`. `layers` wraps the service that writes to it.
@@ -135,27 +136,27 @@ impl Outlet {
         identity: Identity,
         layers: impl FnOnce(Stack<Outbound>) -> Stack<Outbound>,
     ) -> Self {
-        let port = Arc::new(Port {
+        let bottom = Arc::new(TransportService {
             transport,
             identity,
             closed: false.into(),
             watcher: OnceLock::new(),
             targets: Targets::default(),
         });
-        let bottom = Arc::clone(&port);
+        let shared = Arc::clone(&bottom);
         let mut bare = Stack::from_fn(move |message: Outbound| {
-            let port = Arc::clone(&bottom);
-            let Outbound { kind, envelope, arrival, has_chosen_id } = message;
+            let bottom = Arc::clone(&shared);
+            let Outbound { kind, envelope, enqueued, has_chosen_id } = message;
             match kind {
                 OutboundKind::Event => {
-                    Box::pin(async move { port.emit(envelope, arrival, has_chosen_id).await })
+                    Box::pin(async move { bottom.emit(envelope, enqueued, has_chosen_id).await })
                 }
-                OutboundKind::Request => Box::pin(async move { port.call(envelope).await }),
-                OutboundKind::Staged => Box::pin(async move { port.stage(*envelope, arrival) }),
+                OutboundKind::Request => Box::pin(async move { bottom.call(envelope).await }),
+                OutboundKind::Staged => Box::pin(async move { bottom.stage(*envelope, enqueued) }),
             }
         });
         bare.may_hold = false;
-        Self(Arc::new(Layered { name: name.into(), port, stack: layers(bare) }))
+        Self(Arc::new(OutletInner { name: name.into(), bottom, stack: layers(bare) }))
     }
 
     /// The name that routers and clients choose it by.
@@ -165,12 +166,12 @@ impl Outlet {
 
     /// The transport.
     pub fn transport(&self) -> &DynTransport {
-        &self.0.port.transport
+        &self.0.bottom.transport
     }
 
     /// Who the transport works for.
     pub fn identity(&self) -> &Identity {
-        &self.0.port.identity
+        &self.0.bottom.identity
     }
 
     /// Tells `watcher` how the transport answered each emit and call that came through the layers:
@@ -178,42 +179,44 @@ impl Outlet {
     ///
     /// An outlet has one watcher, the first that it is given.
     pub fn watch_outcomes(&self, watcher: impl Fn(Option<&Error>) + Send + Sync + 'static) {
-        let _ = self.0.port.watcher.set(Box::new(watcher));
+        let _ = self.0.bottom.watcher.set(Box::new(watcher));
     }
 
     /// Emits an event as it is, past the layers and uncounted. Events keep the order of their
     /// first polls.
     pub async fn emit(&self, event: Envelope) -> Result<()> {
-        self.0.port.admit(&event)?;
+        self.0.bottom.check_message(&event)?;
         let target = event.target.clone();
         self.transport().emit(event).await?;
-        self.0.port.note_target(target);
+        self.0.bottom.check_target(target);
         Ok(())
     }
 
     /// Refuses later messages with `SHUTDOWN`, and destroys the transport.
     pub async fn close(&self) -> Result<()> {
-        self.0.port.closed.store(true, Relaxed);
-        self.0.port.targets.stop();
+        self.0.bottom.closed.store(true, Relaxed);
+        self.0.bottom.targets.stop();
         self.transport().destroy().await
     }
 
     pub(super) fn run(&self, message: Outbound) -> BoxFuture<'static, Reply> {
-        let deadline = message.envelope.deadline.filter(|_| self.0.stack.may_hold);
-        let Some(deadline) = deadline else { return self.0.stack.run(message) };
-        // A layer may hold a call back. This is just after the port's own timeout, which the
-        // layers should get to see.
-        let (port, subject) = (Arc::clone(&self.0.port), message.envelope.subject.clone());
+        let deadline = match message.envelope.deadline {
+            Some(deadline) if self.0.stack.may_hold => deadline,
+            _ => return self.0.stack.run(message),
+        };
+        // A layer may hold a call back, so the whole stack needs a timeout too. It ends just after
+        // the timeout under the layers, so that they see that one first.
+        let (bottom, subject) = (Arc::clone(&self.0.bottom), message.envelope.subject.clone());
         let reply = self.0.stack.run(message);
         Box::pin(async move {
             let reply = timeout_at(deadline + Duration::from_millis(1), reply).await;
-            reply.unwrap_or_else(|_| Err(port.timed_out(&subject)))
+            reply.unwrap_or_else(|_| Err(bottom.timed_out(&subject)))
         })
     }
 }
 
-impl Port {
-    fn admit(&self, envelope: &Envelope) -> Result<()> {
+impl TransportService {
+    fn check_message(&self, envelope: &Envelope) -> Result<()> {
         if self.closed.load(Relaxed) {
             return Err(Error::new(ErrorKind::Shutdown, "the app has stopped"));
         }
@@ -226,9 +229,9 @@ impl Port {
         }
     }
 
-    fn note_target(&self, target: Option<SmolStr>) {
+    fn check_target(&self, target: Option<SmolStr>) {
         if let Some(target) = target {
-            self.targets.note(target, &self.transport, &self.identity);
+            self.targets.check(target, &self.transport, &self.identity);
         }
     }
 
@@ -237,26 +240,29 @@ impl Port {
         Error::new(ErrorKind::Timeout, format_args!("no reply to {subject} came in time"))
     }
 
-    fn stage(&self, event: Envelope, arrival: Option<Arrival>) -> Reply {
+    fn stage(&self, event: Envelope, enqueued: Option<EnqueuedSender>) -> Reply {
         event.check(self.identity.settings.max_message_size)?;
-        Arrival::announce(arrival, Some(event));
+        EnqueuedSender::send(enqueued, Some(event));
         Ok(Bytes::new())
     }
 
     async fn emit(
         &self,
         event: Box<Envelope>,
-        arrival: Option<Arrival>,
+        enqueued: Option<EnqueuedSender>,
         has_chosen_id: bool,
     ) -> Reply {
-        self.admit(&event)?;
+        self.check_message(&event)?;
         let target = event.target.clone();
-        let mut write = match self.transport.broker_ids().filter(|_| !has_chosen_id) {
-            None => self.transport.emit(*event).map_ok(|()| Bytes::new()).left_future(),
-            Some(ids) => ids.emit_unnamed(*event).map_ok(|id| id.to_string().into()).right_future(),
+        let mut write = match self.transport.broker_ids() {
+            Some(ids) if !has_chosen_id => {
+                ids.emit_unnamed(*event).map_ok(|id| id.to_string().into()).right_future()
+            }
+            _ => self.transport.emit(*event).map_ok(|()| Bytes::new()).left_future(),
         };
+        // A transport queues an event at the first poll, which fixes its place in the order.
         let first_poll = futures::poll!(&mut write);
-        Arrival::announce(arrival, None);
+        EnqueuedSender::send(enqueued, None);
         let written = match first_poll {
             Poll::Ready(written) => written,
             Poll::Pending => write.await,
@@ -265,13 +271,13 @@ impl Port {
         self.identity.counters.add(counter, 1);
         self.report(written.as_ref().err());
         if written.is_ok() {
-            self.note_target(target);
+            self.check_target(target);
         }
         written
     }
 
     async fn call(&self, mut request: Box<Envelope>) -> Reply {
-        self.admit(&request)?;
+        self.check_message(&request)?;
         let Identity { counters, settings, .. } = &self.identity;
         let deadline = *request.deadline.get_or_insert_with(|| after(settings.call_timeout));
         let subject = request.subject.clone();
@@ -279,7 +285,7 @@ impl Port {
         let timer = counters.call_durations().map(|durations| (durations, Instant::now()));
         let reply = timeout_at(deadline, self.transport.send(*request)).await;
         if let Some((durations, started)) = timer {
-            durations.record(started.elapsed());
+            durations.observe(started.elapsed().as_secs_f64());
         }
         let Ok(reply) = reply else { return Err(self.timed_out(&subject)) };
         counters

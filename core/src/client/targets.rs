@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use arc_swap::ArcSwap;
 use foldhash::HashSet;
 use parking_lot::Mutex;
 use smol_str::SmolStr;
@@ -15,35 +16,48 @@ use tokio::{task::JoinSet, time::sleep};
 
 use crate::transport::{DynTransport, Identity, MicroserviceTransport, StallKind, Stalls};
 
-const ASK_AGAIN: Duration = Duration::from_secs(10);
+const RECHECK_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Bounds the memory and the questions of a sender that makes its targets up from data.
-const MOST_TARGETS: usize = 1000;
+/// A sender may make its targets up from data, so only this many are remembered and checked.
+const MAX_TARGETS: usize = 1000;
 
-/// The services that one transport has sent events to. Dropping it ends the questions.
+/// The services that one transport has sent events to. Dropping it ends the checks.
 #[derive(Default)]
 pub(super) struct Targets {
-    seen: Arc<Mutex<HashSet<SmolStr>>>,
+    /// Every addressed emit reads this and very few change it, so a change makes a new set.
+    seen: Arc<ArcSwap<HashSet<SmolStr>>>,
     tasks: Mutex<JoinSet<()>>,
 }
 
 impl Targets {
-    /// Asks about `target` in the background, if this was the first event for it.
-    pub fn note(&self, target: SmolStr, transport: &DynTransport, identity: &Identity) {
-        let mut seen = self.seen.lock();
-        if seen.len() >= MOST_TARGETS || !seen.insert(target.clone()) {
+    /// Asks the broker about `target` in the background, if this was the first event for it.
+    pub fn check(&self, target: SmolStr, transport: &DynTransport, identity: &Identity) {
+        if !self.needs_check(&target) {
             return;
         }
+        let mut tasks = self.tasks.lock();
+        // Another emit may have begun the same check while this one waited for the lock.
+        if !self.needs_check(&target) {
+            return;
+        }
+        self.seen.rcu(|seen| seen.iter().chain([&target]).cloned().collect::<HashSet<_>>());
         let (seen, stalls) = (Arc::clone(&self.seen), identity.stalls.clone());
         let transport = Arc::downgrade(transport);
-        let mut tasks = self.tasks.lock();
         while tasks.try_join_next().is_some() {}
         tasks.spawn(identity.supervisor.watch("the check of a target", async move {
-            // Its events may only have been dropped, so the next one must ask again.
-            if was_unknown(&target, transport, stalls).await {
-                seen.lock().remove(&target);
+            // The stall may have ended only because its events were dropped. So the target is
+            // forgotten, and the next event for it leads to a new check.
+            if report_while_unknown(&target, transport, stalls).await {
+                seen.rcu(|seen| {
+                    seen.iter().filter(|other| **other != target).cloned().collect::<HashSet<_>>()
+                });
             }
         }));
+    }
+
+    fn needs_check(&self, target: &str) -> bool {
+        let seen = self.seen.load();
+        seen.len() < MAX_TARGETS && !seen.contains(target)
     }
 
     pub fn stop(&self) {
@@ -51,8 +65,9 @@ impl Targets {
     }
 }
 
-/// Reports a stall for as long as events wait for `target` and it has never listened.
-async fn was_unknown(
+/// Reports a stall for as long as events wait for `target` and it has never listened. Returns
+/// whether there was such a stall.
+async fn report_while_unknown(
     target: &str,
     transport: Weak<dyn MicroserviceTransport>,
     stalls: Stalls,
@@ -74,6 +89,6 @@ async fn was_unknown(
             Err(error) => tracing::debug!(%target, "could not ask about a target: {error}"),
         }
         drop(transport);
-        sleep(ASK_AGAIN).await;
+        sleep(RECHECK_INTERVAL).await;
     }
 }

@@ -6,20 +6,20 @@
 
 mod attempt;
 mod batch;
-mod clock;
 mod events;
 mod inbound;
 mod read_ahead;
 mod requests;
 mod route;
 mod runner;
+mod timer;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use tokio::{sync::RwLock, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use attempt::Wait;
+pub(crate) use attempt::TimeoutPause;
 pub use batch::{BatchLimits, BatchOutcome, batched};
 pub use inbound::Inbound;
 pub use route::{Route, RouteId, RouteKind, RouteSettings};
@@ -30,11 +30,12 @@ use crate::{
 };
 use route::BoundRoute;
 
-/// Lets one event at a time run alone. The engines of an app share one.
+/// Lets an event that may be poison run in isolation. The engines of an app share one.
 ///
-/// An engine holds it for reading while its event handlers run, and for writing while one runs alone.
+/// An engine holds it for reading while its event handlers run side by side, and for writing while
+/// one of them runs in isolation.
 #[derive(Clone, Debug, Default)]
-pub struct SoloTurn(Arc<RwLock<()>>);
+pub struct IsolationLock(Arc<RwLock<()>>);
 
 /// What an engine is started with.
 #[derive(Debug)]
@@ -46,10 +47,10 @@ pub struct EngineParts {
     pub transport: String,
     /// The handlers to dispatch to, with distinct names.
     pub routes: Vec<Route>,
-    /// Called once for each attempt of each handler.
+    /// The inbound layers and the router, which are called once for each attempt of each handler.
     pub stack: Stack<Inbound>,
-    /// Shared with the app's other engines.
-    pub solo_turn: SoloTurn,
+    /// The lock that this engine shares with the app's other engines.
+    pub isolation_lock: IsolationLock,
 }
 
 impl EngineParts {
@@ -60,7 +61,13 @@ impl EngineParts {
         routes: Vec<Route>,
         stack: Stack<Inbound>,
     ) -> Self {
-        Self { client, transport: transport.into(), routes, stack, solo_turn: SoloTurn::default() }
+        Self {
+            client,
+            transport: transport.into(),
+            routes,
+            stack,
+            isolation_lock: IsolationLock::default(),
+        }
     }
 }
 
@@ -78,6 +85,7 @@ struct Wiring {
     outlet: Outlet,
     feed: Feed,
     stack: Stack<Inbound>,
+    /// This is cancelled when the time for draining is over.
     cut_off: CancellationToken,
 }
 
@@ -90,13 +98,17 @@ impl Wiring {
 impl Engine {
     /// Listens for what the routes handle, and starts to dispatch.
     pub async fn start(parts: EngineParts) -> Result<Self> {
-        let EngineParts { client, transport, routes, stack, solo_turn } = parts;
+        let EngineParts { client, transport, routes, stack, isolation_lock } = parts;
         let outlet = Outlet::of(&client.transport(transport))?.clone();
         let (mut event_routes, mut request_routes) = (Vec::new(), Vec::new());
-        let passages = Arc::default();
+        let layer_exits = Arc::default();
         for route in routes {
-            let bound =
-                BoundRoute::new(route, client.clone(), outlet.identity(), Arc::clone(&passages))?;
+            let bound = BoundRoute::new(
+                route,
+                client.clone(),
+                outlet.identity(),
+                Arc::clone(&layer_exits),
+            )?;
             match bound.route.kind {
                 RouteKind::Event => event_routes.push(bound),
                 RouteKind::Request => {
@@ -121,7 +133,7 @@ impl Engine {
                 dispatchers.spawn(supervisor.watch("a dispatcher of calls", dispatch));
             }
         }
-        let dispatch = events::dispatch(wiring, event_routes, solo_turn);
+        let dispatch = events::dispatch(wiring, event_routes, isolation_lock);
         dispatchers.spawn(supervisor.watch("the dispatcher of events", dispatch));
         Ok(Self { deliveries, dispatchers, cut_off })
     }

@@ -9,7 +9,7 @@ use crate::transport::Room;
 const WINDOW: Duration = Duration::from_secs(1);
 const MAX_AHEAD: usize = 3072;
 const MAX_BYTES_AHEAD: usize = 4 << 20;
-/// With the messages of running handlers, so that large ones cannot fill every slot.
+/// This limit includes the messages of running handlers, so that large ones cannot fill every slot.
 const MAX_BYTES_ACTIVE: usize = 32 << 20;
 
 /// A number of messages and their bytes.
@@ -31,7 +31,7 @@ impl Load {
     }
 }
 
-/// Keeps about a second's work in hand: enough to stay busy, too little to starve a sibling.
+/// Prefetches about a second's work. That keeps the handlers busy, and starves no other replica.
 pub(super) struct ReadAhead {
     /// Messages that run or are about to.
     pub active: Load,
@@ -39,8 +39,8 @@ pub(super) struct ReadAhead {
     pub running: Load,
     slots: usize,
     window_start: Instant,
-    left_in_window: usize,
-    left_in_last_window: usize,
+    finished_in_window: usize,
+    finished_in_last_window: usize,
 }
 
 impl ReadAhead {
@@ -50,34 +50,40 @@ impl ReadAhead {
             running: Load::default(),
             slots,
             window_start: Instant::now(),
-            left_in_window: 0,
-            left_in_last_window: 0,
+            finished_in_window: 0,
+            finished_in_last_window: 0,
         }
     }
 
-    /// A message is no longer active: it is settled, or waits on a retry or its key.
+    /// Records that a message is no longer active: it is settled, or waits on a retry or its key.
     pub fn leave(&mut self, size: usize) {
         self.active.remove(size);
-        self.left_in_window += 1;
+        self.finished_in_window += 1;
     }
 
-    /// When the room last offered rests on a rate that is out of date.
+    /// When the measured rate will be out of date, so that the room must be worked out again.
     pub fn stale_at(&self) -> Option<Instant> {
-        (self.left_in_window + self.left_in_last_window > 0).then_some(self.window_start + WINDOW)
+        (self.finished_in_window + self.finished_in_last_window > 0)
+            .then_some(self.window_start + WINDOW)
     }
 
-    pub fn room(&mut self, now: Instant) -> Room {
+    /// Measures the rate, and begins a new window, if the present one is over.
+    pub fn update_rate(&mut self, now: Instant) {
         let age = now.saturating_duration_since(self.window_start);
         if age >= WINDOW {
-            let left = std::mem::take(&mut self.left_in_window);
-            self.left_in_last_window = (left as f64 / age.as_secs_f64()) as usize;
+            let finished = std::mem::take(&mut self.finished_in_window);
+            self.finished_in_last_window = (finished as f64 / age.as_secs_f64()) as usize;
             self.window_start = now;
         }
-        let ahead = self.left_in_window.max(self.left_in_last_window).min(MAX_AHEAD);
-        let most_bytes = MAX_BYTES_ACTIVE.min(MAX_BYTES_AHEAD + self.running.bytes);
+    }
+
+    /// How much more the transport should read.
+    pub fn room(&self) -> Room {
+        let ahead = self.finished_in_window.max(self.finished_in_last_window).min(MAX_AHEAD);
+        let max_bytes = MAX_BYTES_ACTIVE.min(MAX_BYTES_AHEAD + self.running.bytes);
         Room {
             messages: (self.slots + ahead).saturating_sub(self.active.messages),
-            bytes: most_bytes.saturating_sub(self.active.bytes),
+            bytes: max_bytes.saturating_sub(self.active.bytes),
         }
     }
 }

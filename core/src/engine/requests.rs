@@ -10,11 +10,11 @@ use super::{
     attempt::Outcome,
     read_ahead::ReadAhead,
     route::BoundRoute,
-    runner::{LEASE_CHECK, Pace, Ran, Report, Runner, Started, TIME_SLICE, Task},
+    runner::{InlineBudget, LEASE_CHECK, Report, RunResult, Runner, Started, TIME_SLICE, Task},
 };
 use crate::{
     Counter, Error, ErrorKind,
-    envelope::check_size,
+    message::check_size,
     transport::{Delivery, Identity, Lane},
 };
 
@@ -22,8 +22,8 @@ struct Dispatcher {
     wiring: Wiring,
     lane: Lane,
     route: Arc<BoundRoute>,
-    runner: Runner<Ran>,
-    pace: Pace,
+    runner: Runner<RunResult>,
+    inline_budget: InlineBudget,
     read_ahead: ReadAhead,
     queue: VecDeque<Delivery>,
     running: Slab<(Task, Delivery)>,
@@ -40,7 +40,7 @@ pub(super) async fn dispatch(wiring: Wiring, lane: Lane, route: Arc<BoundRoute>)
         lane: lane.clone(),
         route,
         runner,
-        pace: Pace::new(),
+        inline_budget: InlineBudget::new(),
         queue: VecDeque::new(),
         running: Slab::new(),
         reported_in_hand: 0,
@@ -107,7 +107,8 @@ impl Dispatcher {
                 self.start(request, &mut now);
             }
         }
-        self.lane.offer(self.read_ahead.room(now));
+        self.read_ahead.update_rate(now);
+        self.lane.offer(self.read_ahead.room());
         self.report_in_hand(self.read_ahead.active.messages);
         now >= slice_end
     }
@@ -129,7 +130,7 @@ impl Dispatcher {
             request.takeovers > 0,
         );
         let (token, lease) = (self.running.vacant_key(), request.receipt.lease());
-        match self.runner.start(token, &self.route, message, lease, &mut self.pace, now) {
+        match self.runner.start(token, &self.route, message, lease, &mut self.inline_budget, now) {
             Started::Ended(ran) => self.answer(request, ran),
             Started::Running(task) => {
                 self.read_ahead.running.add(size);
@@ -147,12 +148,14 @@ impl Dispatcher {
         }
     }
 
-    fn on_report(&mut self, report: Report<Ran>) {
+    fn on_report(&mut self, report: Report<RunResult>) {
         let (_, request) = self.running.remove(report.token);
         let size = request.envelope.size();
         self.read_ahead.running.remove(size);
         if let Some(ran) = report.result {
-            ran.computed.inspect(|&computed| self.pace.record(computed));
+            if let Some(time) = ran.first_poll_time {
+                self.inline_budget.record(time);
+            }
             return self.answer(request, ran);
         }
         self.read_ahead.leave(size);
@@ -164,7 +167,7 @@ impl Dispatcher {
         }
     }
 
-    fn answer(&mut self, request: Delivery, ran: Ran) {
+    fn answer(&mut self, request: Delivery, ran: RunResult) {
         self.route.record(&ran);
         let result = match ran.outcome {
             Outcome::Succeeded(payload) => Ok(payload),

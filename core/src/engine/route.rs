@@ -12,7 +12,7 @@ use smol_str::SmolStr;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::{BatchLimits, attempt::Outcome, clock::Passages, runner::Ran};
+use super::{BatchLimits, attempt::Outcome, runner::RunResult, timer::LayerExits};
 use crate::{
     Attempts, Backoff, Client, Error, HandlerRuns, Pattern, Result, Settings,
     settings::check_handling,
@@ -102,7 +102,7 @@ pub struct RouteSettings {
     pub timeout: Option<Duration>,
     /// Handler slots of the route's own, apart from those that other events share.
     pub concurrency: Option<usize>,
-    /// Set if the handler is [`batched`](super::batched).
+    /// The limits of a batch, if the handler is [`batched`](super::batched).
     pub batch: Option<BatchLimits>,
 }
 
@@ -116,11 +116,11 @@ pub(super) struct BoundRoute {
     pub timeout: Duration,
     pub concurrency: usize,
     runs: Option<Arc<HandlerRuns>>,
-    pub passages: Arc<Passages>,
+    pub layer_exits: Arc<LayerExits>,
     pub stalls: Stalls,
-    /// Notified when its dispatcher has looked for work that may no longer start.
+    /// This is notified each time that the dispatcher has looked for work that may no longer start.
     pub swept: Notify,
-    /// Cancelled when its dispatcher begins to drain.
+    /// This is cancelled when the dispatcher begins to drain.
     pub stopping: CancellationToken,
 }
 
@@ -129,7 +129,7 @@ impl BoundRoute {
         route: Route,
         client: Client,
         identity: &Identity,
-        passages: Arc<Passages>,
+        layer_exits: Arc<LayerExits>,
     ) -> Result<Arc<Self>> {
         route.check(&identity.settings)?;
         let (own, app) = (&route.settings, &identity.settings);
@@ -147,7 +147,7 @@ impl BoundRoute {
             timeout,
             concurrency,
             runs,
-            passages,
+            layer_exits,
             stalls: identity.stalls.clone(),
             swept: Notify::new(),
             stopping,
@@ -155,7 +155,7 @@ impl BoundRoute {
         Ok(Arc::new(bound))
     }
 
-    pub fn record(&self, ran: &Ran) {
+    pub fn record(&self, ran: &RunResult) {
         match (&self.runs, &ran.outcome) {
             (None, _) | (_, Outcome::NotStarted) => {}
             (Some(runs), outcome) => runs.record(ran.took, matches!(outcome, Outcome::Failed(_))),

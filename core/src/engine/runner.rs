@@ -31,46 +31,53 @@ pub(super) const LEASE_CHECK: Duration = Duration::from_millis(100);
 /// How long a dispatcher works before it lets other tasks have the thread.
 pub(super) const TIME_SLICE: Duration = Duration::from_micros(250);
 
-/// Decides whether a route's handler is polled by the dispatcher itself.
+/// Decides whether the dispatcher polls a route's handler itself, or spawns a task for it.
 ///
-/// A task costs more than a small handler does, but a handler that computes needs the other cores.
-/// So each run earns an allowance and spends the time that it computed, and a route in debt gets
-/// tasks. A route starts in debt, and the tolerance covers a thread being preempted.
+/// A task costs more than a small handler does, but a handler that computes for long needs the other
+/// cores. So each run has a budget. Runs that exceed it add to the route's overrun, and runs that
+/// stay below it reduce that. A route with a large overrun gets tasks.
 #[derive(Clone, Copy)]
-pub(super) struct Pace {
-    debt: Duration,
+pub(super) struct InlineBudget {
+    overrun: Duration,
 }
 
-impl Pace {
-    const ALLOWANCE: Duration = Duration::from_micros(10);
+impl InlineBudget {
+    const PER_RUN: Duration = Duration::from_micros(10);
+    /// A quick handler can overrun by this much when its thread is preempted.
     const TOLERANCE: Duration = Duration::from_millis(5);
 
+    /// A new route gets tasks until some of its runs have proved quick.
     pub fn new() -> Self {
-        Self { debt: Self::TOLERANCE + 16 * Self::ALLOWANCE }
+        Self { overrun: Self::TOLERANCE + 16 * Self::PER_RUN }
     }
 
-    pub fn record(&mut self, computed: Duration) {
-        let debt = (self.debt + computed).saturating_sub(Self::ALLOWANCE);
-        self.debt = debt.min(Duration::from_secs(1));
+    pub fn record(&mut self, first_poll_time: Duration) {
+        let overrun = (self.overrun + first_poll_time).saturating_sub(Self::PER_RUN);
+        self.overrun = overrun.min(Duration::from_secs(1));
+    }
+
+    fn is_exceeded(&self) -> bool {
+        self.overrun >= Self::TOLERANCE
     }
 }
 
-/// The end of a task. `result` is `None` if it was cancelled.
+/// Tells the dispatcher that the task which it started with `token` has ended. `result` is `None` if
+/// the task was cancelled.
 pub(super) struct Report<T> {
     pub token: usize,
     pub result: Option<T>,
 }
 
-/// The end of a handler's run.
-pub(super) struct Ran {
+/// How one run of a handler ended.
+pub(super) struct RunResult {
     pub outcome: Outcome<Bytes>,
-    /// How long its first poll took, if it had that in its own task.
-    pub computed: Option<Duration>,
+    /// This is `None` if the dispatcher made the first poll, since it has then recorded the time.
+    pub first_poll_time: Option<Duration>,
     pub took: Duration,
 }
 
 pub(super) enum Started {
-    Ended(Ran),
+    Ended(RunResult),
     Running(Task),
 }
 
@@ -80,7 +87,7 @@ pub(super) struct Runner<T> {
     reports: mpsc::UnboundedSender<Report<T>>,
 }
 
-impl<T: From<Ran> + Send + Sync + 'static> Runner<T> {
+impl<T: From<RunResult> + Send + Sync + 'static> Runner<T> {
     pub fn new(
         stack: Stack<Inbound>,
         supervisor: Supervisor,
@@ -96,13 +103,13 @@ impl<T: From<Ran> + Send + Sync + 'static> Runner<T> {
         route: &Arc<BoundRoute>,
         mut message: Inbound,
         lease: &Lease,
-        pace: &mut Pace,
+        inline_budget: &mut InlineBudget,
         now: &mut Instant,
     ) -> Started {
         let delay = ReportDelay::attach(&mut message);
-        if pace.debt >= Pace::TOLERANCE {
+        if inline_budget.is_exceeded() {
             let work = run(self.stack.clone(), message, lease.clone());
-            let task = self.spawn_run(token, delay, work);
+            let task = spawn(report(work.map(T::from), self.reporter(token, delay)));
             *now = Instant::now();
             return Started::Running(task);
         }
@@ -111,39 +118,42 @@ impl<T: From<Ran> + Send + Sync + 'static> Runner<T> {
             Attempt::begin(|| self.stack.run(message), &mut Context::from_waker(Waker::noop()));
         let before = std::mem::replace(now, Instant::now());
         let took = *now - before;
-        pace.record(took);
+        inline_budget.record(took);
         if let Poll::Ready(outcome) = first_poll {
-            return Started::Ended(Ran { outcome, computed: None, took });
+            return Started::Ended(RunResult { outcome, first_poll_time: None, took });
         }
         let rest = finish(attempt, Arc::clone(route), lease.clone(), deadline);
-        let work = rest.map(move |outcome| Ran { outcome, computed: None, took: before.elapsed() });
-        Started::Running(self.spawn_run(token, delay, work))
+        let work = rest.map(move |outcome| RunResult {
+            outcome,
+            first_poll_time: None,
+            took: before.elapsed(),
+        });
+        Started::Running(spawn(report(work.map(T::from), self.reporter(token, delay))))
     }
 
-    /// A run catches every panic of its own, so it needs no supervisor.
-    fn spawn_run(
-        &self,
-        token: usize,
-        delay: Option<ReportDelay>,
-        work: impl Future<Output = Ran> + Send + 'static,
-    ) -> Task {
-        let reporter = Reporter { token, result: None, delay, reports: self.reports.clone() };
-        AbortOnDropHandle::new(tokio::spawn(report(work.map(T::from), reporter)))
-    }
-
-    /// Runs `work` as a task that is reported exactly once, after `work` has been dropped.
-    pub fn spawn(
+    /// Runs `work`, which talks to the broker, as a task whose panic stops the app.
+    ///
+    /// A handler's task needs no supervisor, since an [`Attempt`] catches its panics.
+    pub fn spawn_supervised(
         &self,
         token: usize,
         delay: Option<ReportDelay>,
         work: impl Future<Output = T> + Send + 'static,
     ) -> Task {
-        let reporter = Reporter { token, result: None, delay, reports: self.reports.clone() };
-        let task = self.supervisor.watch("a write to the broker", report(work, reporter));
-        AbortOnDropHandle::new(tokio::spawn(task))
+        let work = report(work, self.reporter(token, delay));
+        spawn(self.supervisor.watch("a write to the broker", work))
+    }
+
+    fn reporter(&self, token: usize, delay: Option<ReportDelay>) -> Reporter<T> {
+        Reporter { token, result: None, delay, reports: self.reports.clone() }
     }
 }
 
+fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Task {
+    AbortOnDropHandle::new(tokio::spawn(work))
+}
+
+/// Sends a task's [`Report`] when it is dropped, so that a cancelled task is reported too.
 struct Reporter<T: Send + Sync + 'static> {
     token: usize,
     result: Option<T>,
@@ -151,7 +161,9 @@ struct Reporter<T: Send + Sync + 'static> {
     reports: mpsc::UnboundedSender<Report<T>>,
 }
 
-/// `work` comes first so that it is dropped first, also in a task that is cancelled unpolled.
+/// Runs `work` and reports it exactly once, after it has been dropped.
+///
+/// `work` is the first parameter, which keeps that order when a task is cancelled before its first poll.
 async fn report<T: Send + Sync>(work: impl Future<Output = T>, mut reporter: Reporter<T>) {
     reporter.result = Some(work.await);
 }
@@ -170,29 +182,30 @@ impl<T: Send + Sync + 'static> Drop for Reporter<T> {
 
 /// Keeps the report of a run back until every clone of this is dropped.
 ///
-/// A report passes the event's key on. A batch that has the event holds a clone, since its handler
-/// may still be at work on another thread when the event's own run is cancelled.
-pub(super) struct ReportDelay(Arc<Held>);
+/// A report lets the next event of the same key start. So a batch holds a clone for each of its
+/// events, since its handler may still be at work on another thread when an event's run is cancelled.
+pub(super) struct ReportDelay(Arc<DelayedReporter>);
 
-type Held = OnceLock<Box<dyn Send + Sync>>;
+/// The [`Reporter`] of a run that has ended is kept here, and reports when this is dropped.
+type DelayedReporter = OnceLock<Box<dyn Send + Sync>>;
 
 impl ReportDelay {
     /// Makes one for a message whose handler takes batches.
     pub fn attach(message: &mut Inbound) -> Option<Self> {
         message.route().settings.batch?;
         let held = Arc::default();
-        message.insert_extension::<Weak<Held>>(Arc::downgrade(&held));
+        message.insert_extension::<Weak<DelayedReporter>>(Arc::downgrade(&held));
         Some(Self(held))
     }
 
-    /// A clone of the one that was attached, unless the run has been reported.
+    /// Gives a clone of the delay that is attached to `message`, unless its run has been reported.
     pub fn of(message: &Inbound) -> Option<Self> {
-        message.extension::<Weak<Held>>()?.upgrade().map(Self)
+        message.extension::<Weak<DelayedReporter>>()?.upgrade().map(Self)
     }
 }
 
 /// Runs a handler from start to end.
-pub(super) async fn run(stack: Stack<Inbound>, message: Inbound, lease: Lease) -> Ran {
+pub(super) async fn run(stack: Stack<Inbound>, message: Inbound, lease: Lease) -> RunResult {
     let (route, deadline) = (Arc::clone(message.bound_route()), message.envelope().deadline);
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
     let before = Instant::now();
@@ -204,17 +217,17 @@ pub(super) async fn run(stack: Stack<Inbound>, message: Inbound, lease: Lease) -
     let (attempt, first_poll) =
         Attempt::begin(|| stack.run(message), &mut Context::from_waker(&waker));
     let took = before.elapsed();
-    let computed = Some(took);
+    let first_poll_time = Some(took);
     match first_poll {
-        Poll::Ready(outcome) => Ran { outcome, computed, took },
+        Poll::Ready(outcome) => RunResult { outcome, first_poll_time, took },
         Poll::Pending => {
             let outcome = finish(attempt, route, lease, deadline).await;
-            Ran { outcome, computed, took: before.elapsed() }
+            RunResult { outcome, first_poll_time, took: before.elapsed() }
         }
     }
 }
 
-/// `deadline` is when a request's caller gives up.
+/// Runs an attempt to its end after its first poll. `deadline` is when a request's caller gives up.
 async fn finish(
     attempt: Attempt<Bytes>,
     route: Arc<BoundRoute>,

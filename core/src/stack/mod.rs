@@ -41,7 +41,7 @@ type PollReady = dyn Fn(&mut Context<'_>) -> Poll<Result<(), BoxError>> + Send +
 /// The response is the reply's payload, which means nothing for an event.
 pub struct Stack<M: Message> {
     run: Arc<dyn Fn(M) -> Reply<M> + Send + Sync>,
-    /// `None` if it is always ready.
+    /// This is `None` if the stack is always ready.
     poll_ready: Option<Arc<PollReady>>,
     /// Whether a message may have to wait in it before it reaches the bottom.
     pub(crate) may_hold: bool,
@@ -69,7 +69,8 @@ impl<M: Message> Stack<M> {
         }
     }
 
-    /// This stack behind a check, which refuses a message at once or lets it pass at no more cost.
+    /// Puts a check before this stack. The check refuses a message at once or lets it pass, so unlike
+    /// a layer it needs no future of its own.
     #[must_use]
     pub fn screened(
         self,

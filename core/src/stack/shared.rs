@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tower::{BoxError, Service};
 
 use super::{Message, Reply};
-use crate::engine::Wait;
+use crate::engine::TimeoutPause;
 
 /// Tower lets a service take one message each time that it is ready, so messages wait in turn.
 pub(super) struct Shared<S> {
@@ -62,9 +62,9 @@ impl<S: Send + 'static> Shared<S> {
             |message| shared.use_up_readiness(message)
         });
         Box::pin(async move {
-            let wait = Wait::begin();
+            let pause = TimeoutPause::begin();
             let reply = shared.call_in_turn(&mut message).await;
-            drop(wait);
+            drop(pause);
             reply.await
         })
     }

@@ -16,7 +16,8 @@ use crate::script::{Script, Settled, number};
 const EVENTS: usize = 80;
 const ROUTES: [(postroad_core::engine::RouteKind, &str); 2] = [(Event, "a.*"), (Event, "a.both")];
 /// Each with the number of handlers that match it.
-const SUBJECTS: [(&str, usize); 4] = [("a.one", 1), ("a.one", 1), ("a.both", 2), ("b.stray", 0)];
+const SUBJECTS: [(&str, usize); 4] =
+    [("a.one", 1), ("a.one", 1), ("a.both", 2), ("b.unmatched", 0)];
 
 struct Planned {
     subject: &'static str,

@@ -78,7 +78,7 @@ async fn a_lost_lease_frees_events_that_wait_on_a_broker_that_is_down() {
     let (first, second) = (script.stream(), script.stream());
     *doomed.lock() = Some(first.lease.clone());
 
-    script.feed().events().push(vec![first.delivery(0, "stray", None)]);
+    script.feed().events().push(vec![first.delivery(0, "unmatched", None)]);
     idle().await;
     script.feed().events().push(vec![first.delivery(1, "a", None)]);
     script.settled(2).await;
@@ -133,10 +133,10 @@ async fn a_handler_that_has_its_task_does_not_start_once_the_lease_is_lost() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_backlog_of_suspects_does_not_all_run_alone() {
-    const SUSPECTS: u64 = 3000;
+async fn a_backlog_of_poison_candidates_does_not_all_run_in_isolation() {
+    const CANDIDATES: u64 = 3000;
     // How many run, and for each event how many ran as it ended.
-    let runs = Arc::new(Mutex::new((0, vec![0; SUSPECTS as usize])));
+    let runs = Arc::new(Mutex::new((0, vec![0; CANDIDATES as usize])));
     let (script, _engine) = Script::start(Settings::default(), &[(Event, "a")], {
         let runs = runs.clone();
         move |message| {
@@ -144,8 +144,8 @@ async fn a_backlog_of_suspects_does_not_all_run_alone() {
             async move {
                 runs.lock().0 += 1;
                 idle().await;
-                let (running, company) = &mut *runs.lock();
-                company[number(message.envelope())] = *running;
+                let (running, concurrent) = &mut *runs.lock();
+                concurrent[number(message.envelope())] = *running;
                 *running -= 1;
                 Ok(Bytes::new())
             }
@@ -153,18 +153,19 @@ async fn a_backlog_of_suspects_does_not_all_run_alone() {
     })
     .await;
     let stream = script.stream();
-    let mut suspects: Vec<_> = (0..SUSPECTS).map(|tag| stream.delivery(tag, "a", None)).collect();
-    suspects.iter_mut().for_each(|suspect| suspect.takeovers = 2);
+    let mut candidates: Vec<_> =
+        (0..CANDIDATES).map(|tag| stream.delivery(tag, "a", None)).collect();
+    candidates.iter_mut().for_each(|candidate| candidate.takeovers = 2);
     let solo = Some(SoloRun { handler: "0".into(), starts: 2 });
-    suspects[2000].progress.get_or_insert_default().solo = solo;
-    script.feed().events().push(suspects);
+    candidates[2000].progress.get_or_insert_default().solo = solo;
+    script.feed().events().push(candidates);
 
-    script.settled(SUSPECTS as usize).await;
-    let company = &runs.lock().1;
-    assert!(company[..1024].iter().all(|&running| running == 1));
-    assert!(company[1024..].iter().filter(|&&running| running > 1).count() > 1900);
-    let convicted: Vec<_> = script.ledger.borrow().dead_letters.iter().map(|dead| dead.0).collect();
-    assert_eq!(convicted, [2000]);
+    script.settled(CANDIDATES as usize).await;
+    let concurrent = &runs.lock().1;
+    assert!(concurrent[..1024].iter().all(|&running| running == 1));
+    assert!(concurrent[1024..].iter().filter(|&&running| running > 1).count() > 1900);
+    let poison: Vec<_> = script.ledger.borrow().dead_letters.iter().map(|dead| dead.0).collect();
+    assert_eq!(poison, [2000]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -201,9 +202,9 @@ async fn a_transport_that_counts_takeovers_but_stores_no_progress_is_not_stalled
     let (script, _engine) =
         Script::start(Settings::default(), &[(Event, "a")], async |_| Ok(Bytes::new())).await;
     script.stores_no_progress.store(true, SeqCst);
-    let mut suspect = script.stream().delivery(0, "a", None);
-    suspect.takeovers = 2;
-    script.feed().events().push(vec![suspect]);
+    let mut candidate = script.stream().delivery(0, "a", None);
+    candidate.takeovers = 2;
+    script.feed().events().push(vec![candidate]);
 
     assert!(matches!(script.settled(1).await[..], [(0, Settled::Done)]));
 }

@@ -16,7 +16,7 @@ use super::{Router, contract::Contract};
 pub struct AsyncApi {
     service: String,
     version: String,
-    /// Sorted, so that the document does not depend on the order of routes.
+    /// They are sorted, so that the document does not depend on the order of routes.
     channels: BTreeMap<Address, Channel>,
 }
 
@@ -160,7 +160,7 @@ fn refer_to(channel: &str) -> Value {
     })
 }
 
-/// The id is as near to `name` as can be, yet unused and fit for a reference with no escaping.
+/// Picks an id that is like `name`, is not in use, and needs no escaping in a reference.
 fn insert_under_new_id(channels: &mut Map<String, Value>, name: &str, channel: Value) -> String {
     let plain = name.replace(|c: char| !c.is_ascii_alphanumeric() && !".-".contains(c), "_");
     let (mut id, mut number) = (plain.clone(), 1);

@@ -12,7 +12,7 @@ use super::{
     signature::{Arguments, Async, Function, SplitLast, for_each_arity},
 };
 
-/// So that one batch gathers while others are written.
+/// By default a handler has slots for this many batches, so that one gathers while others run.
 const BATCHES_AT_ONCE: usize = 4;
 
 /// Makes an event handler of a function that takes up to `size` events at once. An event waits at
@@ -57,7 +57,10 @@ where
         results.push(E::from_message(message, state).await.map(|item| items.push(item)));
     }
     let given = items.len();
-    let Some(first) = messages.first().filter(|_| given > 0) else { return Ok(results) };
+    if given == 0 {
+        return Ok(results);
+    }
+    let first = &messages[0];
     let running = function.call_with(A::join(A::Front::extract(first, state).await?, items.into()));
     if let Some(own) = running.await.into_results()? {
         if own.len() != given {

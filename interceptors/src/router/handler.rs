@@ -114,16 +114,15 @@ impl<S> Endpoint<S> {
         let name = path.split('<').next().and_then(|path| path.rsplit("::").next());
         let name = name.filter(|name| !name.is_empty() && !path.ends_with('}')).map(SmolStr::new);
         let origin = name.is_some().then(|| SmolStr::new_static(path));
-        let (record_name, settings, layers, contract, signature) = Default::default();
         Self {
             bind: Arc::new(bind),
             name,
             origin,
-            record_name,
-            settings,
-            layers,
-            contract,
-            signature,
+            record_name: None,
+            settings: RouteSettings::default(),
+            layers: Layers::default(),
+            contract: None,
+            signature: PhantomData,
         }
     }
 

@@ -46,7 +46,7 @@ pub struct Router<S = ()> {
     entries: Vec<Entry<S>>,
     layers: Layers<Inbound>,
     transport: Option<SmolStr>,
-    /// Every prefix used, to check.
+    /// Every prefix is kept, so that it can be checked when the app starts.
     prefixes: Vec<String>,
 }
 

@@ -196,9 +196,9 @@ async fn operations_show_watch_and_remove() {
 #[tokio::test(start_paused = true)]
 async fn a_suspect_of_poison_runs_alone_on_every_transport_of_its_app() {
     let (test, other) = (TestBroker::new().await, MemoryBroker::new());
-    test.client().emit("suspect", ()).await.unwrap();
+    test.client().emit("candidate", ()).await.unwrap();
     for _ in 0..2 {
-        let doomed = test.start("shop", Router::new().event("suspect", hang)).await;
+        let doomed = test.start("shop", Router::new().event("candidate", hang)).await;
         sleep(millis(10)).await;
         doomed.crash();
         doomed.stop().await.unwrap();
@@ -218,13 +218,13 @@ async fn a_suspect_of_poison_runs_alone_on_every_transport_of_its_app() {
     }
 
     let plain = Router::new().event("plain", noting("plain")).transport("other");
-    let routes = Router::new().event("suspect", noting("suspect")).merge(plain);
+    let routes = Router::new().event("candidate", noting("candidate")).merge(plain);
     test.start_with("shop", |app| app.named_transport("other", other.transport()).routes(routes))
         .await;
     test.settled().await;
     other.settled().await;
 
     let story = notes.take().join(", ");
-    assert!(story.contains("suspect starts, suspect ends"), "{story}");
+    assert!(story.contains("candidate starts, candidate ends"), "{story}");
     assert_eq!(story.matches("plain starts, plain ends").count(), 3, "{story}");
 }

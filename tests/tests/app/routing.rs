@@ -132,7 +132,9 @@ async fn a_message_with_a_target_goes_to_that_service_alone() {
     test.settled().await;
 
     assert_eq!(notes.take(), ["mail ask", "billing due"]);
-    assert_eq!(test.dead_letters("billing")[0].envelope.subject.as_str(), "unknown");
+    let letter = &test.dead_letters("billing")[0];
+    assert_eq!(letter.envelope.subject.as_str(), "unknown");
+    assert_eq!(letter.error, "no pattern that billing has recorded matches unknown");
 }
 
 #[tokio::test(start_paused = true)]

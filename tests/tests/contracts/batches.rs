@@ -84,8 +84,8 @@ async fn bad_events_cost_their_batch_nothing(broker: Broker) {
     let app = broker.app("sink").routes(routes.with_state(written.clone())).start().await.unwrap();
     emit_rows(&app, 0..21).await;
 
-    let innocent: Vec<_> = (0..21).filter(|row| ![3, 11, 17].contains(row)).collect();
-    assert_eq!(sorted(written.wait_for(18).await), innocent);
+    let good: Vec<_> = (0..21).filter(|row| ![3, 11, 17].contains(row)).collect();
+    assert_eq!(sorted(written.wait_for(18).await), good);
     let letters = dead_letters(&app, 3).await.into_iter();
     let letters = letters.map(|letter| format!("{:?} {}", letter.envelope.body(), letter.error));
     let expected = [

@@ -2,7 +2,15 @@
 
 use std::{future::pending, io::Write, process::Command, time::Duration};
 
-use postroad::{App, Backoff, Context, Handler, HandlerError, Router, memory::MemoryBroker};
+use postroad::{
+    App, Backoff, Context, Handler, HandlerError, Router,
+    memory::MemoryBroker,
+    metrics::prometheus_client::{
+        encoding::{prometheus_text, text},
+        metrics::counter::Counter,
+        registry::Registry,
+    },
+};
 use postroad_testbed::{Kafka, Process, Redis, eventually_async};
 use serde_json::json;
 use tokio::time::sleep;
@@ -134,6 +142,40 @@ async fn no_subject_adds_a_series_and_any_name_is_valid_text() {
     assert_eq!(sample(&after, "handler_duration_seconds_count", &[]), 200.0);
     assert_eq!(after.lines().count(), before.lines().count());
     promtool(&["check", "metrics"], &after);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_registry_of_the_users_own_reads_the_app_at_each_scrape() {
+    let app = shop(&MemoryBroker::new()).routes(Router::new().request("ping", nothing));
+    let app = app.start().await.unwrap();
+    let mut registry = Registry::with_labels([("region".into(), "north".into())].into_iter());
+    registry.register("baskets", "Baskets filled", Counter::<u64>::default());
+    registry.register_collector(Box::new(app.monitor()));
+
+    for calls in [1, 2] {
+        app.client().send::<()>("ping", ()).await.unwrap();
+        let mut page = String::new();
+        prometheus_text::encode(&mut page, &registry).unwrap();
+        promtool(&["check", "metrics"], &page);
+        let labels = r#"region="north",service="shop",transport="default""#;
+        assert!(page.contains(&format!("\npostroad_calls_total{{{labels}}} {calls}\n")), "{page}");
+        assert!(page.contains("\nbaskets_total{"), "{page}");
+
+        let mut open_metrics = String::new();
+        text::encode(&mut open_metrics, &registry).unwrap();
+        assert_eq!(sample(&open_metrics, "call_duration_seconds_count", &[]), f64::from(calls));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_buckets_keep_the_labels_that_dashboards_select() {
+    let app = shop(&MemoryBroker::new()).start().await.unwrap();
+    let page = app.monitor().prometheus();
+    let bounds = page.lines().filter_map(|line| line.split_once(",le=\"")?.1.split('"').next());
+    assert_eq!(
+        bounds.collect::<Vec<_>>().join(" "),
+        "0.0001 0.0005 0.001 0.005 0.01 0.025 0.05 0.1 0.25 0.5 1 2.5 5 10 30 +Inf"
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,8 +1,8 @@
 //! Telling which events have queued behind their key.
 //!
-//! A batch holds one event of a key. If each waited for a full batch, a busy key would get through
-//! only one event for each wait. The queue may be in the broker, so it is known by its effect: the
-//! next event comes right after the last.
+//! A batch holds at most one event of a key. If each event waited for its batch to fill, a busy key
+//! would advance by only one event in each wait. A key's queue may be in the broker, where it cannot
+//! be seen. So an event counts as having queued if it comes right after the last of its key is done.
 
 use std::{hash::BuildHasher, time::Duration};
 
@@ -32,8 +32,8 @@ impl BusyKeys {
         Some(self.hasher.hash_one((event.subject.first_segment(), event.key.as_ref()?)))
     }
 
-    /// An event of this key is done.
-    pub fn free(&self, key: u64) {
+    /// Records that an event of this key is done.
+    pub fn record_done(&self, key: u64) {
         let (now, mut freed) = (Instant::now(), self.freed.lock());
         if freed.next_sweep.is_none_or(|sweep| sweep <= now) {
             freed.until.retain(|_, until| *until > now);
@@ -42,8 +42,8 @@ impl BusyKeys {
         freed.until.insert(key, now + RIGHT_AFTER);
     }
 
-    /// Whether the event that has just come with this key had queued.
-    pub fn take(&self, key: u64) -> bool {
+    /// Forgets the key as its next event comes. Returns whether that event had queued.
+    pub fn remove(&self, key: u64) -> bool {
         self.freed.lock().until.remove(&key).is_some_and(|until| until > Instant::now())
     }
 }

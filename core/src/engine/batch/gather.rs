@@ -16,16 +16,17 @@ use tokio::{
 };
 
 use super::{
-    BatchHandler, Ticket,
-    split::{Member, Verdict, settle},
+    BatchContext, BatchHandler,
+    split::{Item, ItemResult, run_items},
 };
 use crate::{
     HandlerError, Inbound,
-    engine::{Wait, runner::ReportDelay},
+    engine::{TimeoutPause, runner::ReportDelay},
     settings::after,
 };
 
-/// How long a batch with a late event still waits: enough for the other keys that one batch freed.
+/// How long a batch with a late event still waits. It lets the next events of the other keys in the
+/// previous batch join too.
 const BRIEF_WAIT: Duration = Duration::from_millis(1);
 
 pub(super) struct Gatherer {
@@ -35,17 +36,17 @@ pub(super) struct Gatherer {
 
 #[derive(Default)]
 struct Batch {
-    members: Mutex<Vec<Member>>,
+    items: Mutex<Vec<Item>>,
     full: Notify,
     hurried: Notify,
     has_started: AtomicBool,
     cancelled: Notify,
 }
 
-/// An event's place in a batch.
-struct Seat {
+/// What an event's run holds while the event is in a batch.
+struct ItemHandle {
     batch: Arc<Batch>,
-    verdict: oneshot::Receiver<Verdict>,
+    result: oneshot::Receiver<ItemResult>,
 }
 
 impl Gatherer {
@@ -53,52 +54,53 @@ impl Gatherer {
         Arc::new(Self { handler, open: Mutex::default() })
     }
 
-    /// One event's run. One that `is_late` has waited already, and so hurries its batch.
+    /// Runs one event as part of a batch. An event that `is_late` has waited already, so its batch
+    /// starts soon.
     pub async fn handle(
         self: &Arc<Self>,
         message: &Inbound,
         mut is_late: bool,
     ) -> Result<(), HandlerError> {
-        let ticket = message.extension::<Ticket>().ok_or("the route has no batch limits")?;
-        // Each call of the batch has a timeout of its own.
-        let _wait = Wait::begin();
+        let context = message.extension::<BatchContext>().ok_or("the route has no batch limits")?;
+        // The event's timeout is paused, since each call of the batch's handler has its own.
+        let _pause = TimeoutPause::begin();
         loop {
-            let mut seat = self.seat(message, ticket);
+            let mut handle = self.join_batch(message, context);
             if is_late {
-                seat.batch.hurried.notify_one();
+                handle.batch.hurried.notify_one();
             }
-            match (&mut seat.verdict).await {
-                Ok(Verdict::Ran(result)) => return result,
+            match (&mut handle.result).await {
+                Ok(ItemResult::Ran(result)) => return result,
                 // The dispatcher cancels this run.
-                Ok(Verdict::LeaseLost) => std::future::pending().await,
-                // Another member was cancelled, and the batch with it.
+                Ok(ItemResult::LeaseLost) => std::future::pending().await,
+                // Another item was cancelled, and the batch with it.
                 Err(_) => is_late = true,
             }
         }
     }
 
-    fn seat(self: &Arc<Self>, message: &Inbound, ticket: &Ticket) -> Seat {
-        let (sender, verdict) = oneshot::channel();
-        let member =
-            Member { message: message.clone(), lease: ticket.lease.clone(), sender, delay: None };
+    fn join_batch(self: &Arc<Self>, message: &Inbound, context: &BatchContext) -> ItemHandle {
+        let (sender, result) = oneshot::channel();
+        let item =
+            Item { message: message.clone(), lease: context.lease.clone(), sender, delay: None };
         let mut open = self.open.lock();
         let batch = open.take().unwrap_or_else(|| {
             let batch = Arc::<Batch>::default();
-            tokio::spawn(Arc::clone(self).run(Arc::clone(&batch), ticket.clone()));
+            tokio::spawn(Arc::clone(self).run(Arc::clone(&batch), context.clone()));
             batch
         });
-        let mut members = batch.members.lock();
-        members.push(member);
-        if members.len() >= ticket.limits.size {
+        let mut items = batch.items.lock();
+        items.push(item);
+        if items.len() >= context.limits.size {
             batch.full.notify_one();
         } else {
             *open = Some(Arc::clone(&batch));
         }
-        drop(members);
-        Seat { batch, verdict }
+        drop(items);
+        ItemHandle { batch, result }
     }
 
-    async fn run(self: Arc<Self>, batch: Arc<Batch>, first: Ticket) {
+    async fn run(self: Arc<Self>, batch: Arc<Batch>, first: BatchContext) {
         tokio::select! {
             () = batch.full.notified() => {}
             () = sleep_until(after(first.limits.wait)) => {}
@@ -106,26 +108,26 @@ impl Gatherer {
             () = first.stopping.cancelled() => {}
         }
         self.open.lock().take_if(|open| Arc::ptr_eq(open, &batch));
-        let mut members = std::mem::take(&mut *batch.members.lock());
-        for member in &mut members {
-            member.delay = ReportDelay::of(&member.message);
+        let mut items = std::mem::take(&mut *batch.items.lock());
+        for item in &mut items {
+            item.delay = ReportDelay::of(&item.message);
         }
         batch.has_started.store(true, SeqCst);
         tokio::select! {
             biased;
             () = batch.cancelled.notified() => {}
-            () = settle(Arc::clone(&self.handler), members, first.timeout) => {}
+            () = run_items(Arc::clone(&self.handler), items, first.timeout) => {}
         }
     }
 }
 
-impl Drop for Seat {
-    /// A call that holds the event of a dropped run must end, so that the event can move on.
+impl Drop for ItemHandle {
+    /// Cancels the batch if it is handling the event, so that the event can be released.
     fn drop(&mut self) {
-        // Work that has yet to start leaves out a member whose channel is closed.
-        self.verdict.close();
-        let has_verdict = self.verdict.is_terminated() || self.verdict.try_recv().is_ok();
-        if !has_verdict && self.batch.has_started.load(SeqCst) {
+        // A batch that has yet to start leaves out an item whose channel is closed.
+        self.result.close();
+        let has_result = self.result.is_terminated() || self.result.try_recv().is_ok();
+        if !has_result && self.batch.has_started.load(SeqCst) {
             self.batch.cancelled.notify_one();
         }
     }

@@ -1,7 +1,7 @@
 //! Handlers that take many events in one call.
 //!
 //! To the dispatcher each event still has a run of its own, so retries, dead letters and key order
-//! need know nothing of batches. That run takes a seat in a batch and waits for its own result.
+//! need know nothing of batches. That run joins a batch and waits for its own result.
 
 mod busy_keys;
 mod gather;
@@ -41,8 +41,8 @@ impl BatchLimits {
         require((1..=100_000).contains(&self.size), "a batch's size must be 1 to 100,000")
     }
 
-    /// How long an event's run may take when each call of the handler may take `timeout`: the wait,
-    /// a call for the whole batch and for each halving, and as long again as a call for the layers.
+    /// How long an event's run may take when each call of the handler may take `timeout`. It covers
+    /// the wait, one call for the whole batch, one for each halving, and one `timeout` for the layers.
     pub(super) fn longest_run(self, timeout: Duration) -> Duration {
         let halvings = self.size.next_power_of_two().ilog2();
         self.wait.saturating_add(timeout.saturating_mul(halvings + 2))
@@ -63,8 +63,11 @@ pub fn batched(
         Box::pin(async move {
             message.start_handler().await;
             let key = busy_keys.key_of(message.envelope());
-            gatherer.handle(&message, key.is_some_and(|key| busy_keys.take(key))).await?;
-            key.inspect(|&key| busy_keys.free(key));
+            let had_queued = key.is_some_and(|key| busy_keys.remove(key));
+            gatherer.handle(&message, had_queued).await?;
+            if let Some(key) = key {
+                busy_keys.record_done(key);
+            }
             Ok(Bytes::new())
         })
     })
@@ -72,21 +75,21 @@ pub fn batched(
 
 /// What the dispatcher knows of an event that its batch must respect.
 #[derive(Clone)]
-pub(super) struct Ticket {
+pub(super) struct BatchContext {
     limits: BatchLimits,
-    /// For each call of the handler.
+    /// The timeout of each call of the handler.
     timeout: Duration,
     lease: Lease,
     stopping: CancellationToken,
 }
 
-impl Ticket {
-    /// `None` unless the route's handler takes batches.
-    pub fn new(route: &BoundRoute, lease: &Lease, is_alone: bool) -> Option<Self> {
+impl BatchContext {
+    /// Gives `None` unless the route's handler takes batches.
+    pub fn new(route: &BoundRoute, lease: &Lease, is_isolated: bool) -> Option<Self> {
         let limits = route.route.settings.batch?;
-        let room = if is_alone { 1 } else { route.concurrency };
+        let max_size = if is_isolated { 1 } else { route.concurrency };
         Some(Self {
-            limits: BatchLimits { size: limits.size.min(room), ..limits },
+            limits: BatchLimits { size: limits.size.min(max_size), ..limits },
             timeout: route.timeout,
             lease: lease.clone(),
             stopping: route.stopping.clone(),

@@ -20,72 +20,73 @@ use crate::{
     transport::Lease,
 };
 
-pub(super) struct Member {
+/// One event in a batch.
+pub(super) struct Item {
     pub message: Inbound,
     pub lease: Lease,
-    pub sender: oneshot::Sender<Verdict>,
-    /// Held from the batch's start, so that the event's key stays taken while a call has the event.
+    pub sender: oneshot::Sender<ItemResult>,
+    /// This is held from the batch's start, so that the event's key stays taken while a call has the event.
     pub delay: Option<ReportDelay>,
 }
 
-pub(super) enum Verdict {
+pub(super) enum ItemResult {
     Ran(Result<(), HandlerError>),
     LeaseLost,
 }
 
-impl Member {
-    fn tell(self, verdict: Verdict) {
-        let _ = self.sender.send(verdict);
+impl Item {
+    fn finish(self, result: ItemResult) {
+        let _ = self.sender.send(result);
     }
 }
 
-/// Gives every member its verdict. Only a failure of its own, or of a call that held it alone,
+/// Gives every item its result. Only a failure of its own, or of a call that held it alone,
 /// counts against an event.
-pub(super) fn settle(
+pub(super) fn run_items(
     handler: BatchHandler,
-    mut members: Vec<Member>,
+    mut items: Vec<Item>,
     timeout: Duration,
 ) -> BoxFuture<'static, ()> {
     Box::pin(async move {
         let now = Instant::now();
-        members.retain(|member| !member.sender.is_closed());
-        members
-            .extract_if(.., |member| member.lease.is_lost(now))
-            .for_each(|member| member.tell(Verdict::LeaseLost));
-        if members.is_empty() {
+        items.retain(|item| !item.sender.is_closed());
+        items
+            .extract_if(.., |item| item.lease.is_lost(now))
+            .for_each(|item| item.finish(ItemResult::LeaseLost));
+        if items.is_empty() {
             return;
         }
-        let results = match call(&handler, &members, timeout).await {
+        let results = match call(&handler, &items, timeout).await {
             Ok(results) => results,
-            Err(error) if members.len() == 1 => vec![Err(error)],
+            Err(error) if items.len() == 1 => vec![Err(error)],
             Err(error) => {
                 tracing::debug!(
-                    handler = members[0].message.route().name.as_str(),
-                    events = members.len(),
+                    handler = items[0].message.route().name.as_str(),
+                    events = items.len(),
                     error = error.to_string(),
                     "a batch failed, and runs again in halves",
                 );
-                let second = members.split_off(members.len() / 2);
-                let first = settle(Arc::clone(&handler), members, timeout);
+                let second = items.split_off(items.len() / 2);
+                let first = run_items(Arc::clone(&handler), items, timeout);
                 // Side by side, so that a half that hangs does not hold up the other.
-                join(first, settle(handler, second, timeout)).await;
+                join(first, run_items(handler, second, timeout)).await;
                 return;
             }
         };
-        for (member, result) in members.into_iter().zip(results) {
-            member.tell(Verdict::Ran(result));
+        for (item, result) in items.into_iter().zip(results) {
+            item.finish(ItemResult::Ran(result));
         }
     })
 }
 
-async fn call(handler: &BatchHandler, members: &[Member], timeout: Duration) -> BatchOutcome {
-    let messages = members.iter().map(|member| member.message.clone()).collect();
+async fn call(handler: &BatchHandler, items: &[Item], timeout: Duration) -> BatchOutcome {
+    let messages = items.iter().map(|item| item.message.clone()).collect();
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
     let (attempt, first_poll) =
         Attempt::begin(|| handler(messages), &mut Context::from_waker(&waker));
     let outcome = match first_poll {
         Poll::Ready(outcome) => outcome,
-        Poll::Pending => attempt.finish(members[0].message.bound_route(), timeout, || true).await,
+        Poll::Pending => attempt.finish(items[0].message.bound_route(), timeout, || true).await,
     };
     match outcome {
         Outcome::Succeeded(results) => Ok(results),

@@ -14,11 +14,11 @@ use crate::{
     transport::{Delivery, HandlerProgress},
 };
 
-/// After this many deaths of its holders an event runs alone.
-const TAKEOVERS_TO_SUSPECT: u32 = 2;
+/// An event is a poison candidate once this many replicas have died while they held it.
+const TAKEOVERS_TO_ISOLATE: u32 = 2;
 
 impl Dispatcher {
-    pub(super) fn take_in(&mut self, batch: Vec<Delivery>) {
+    pub(super) fn accept(&mut self, batch: Vec<Delivery>) {
         self.wiring.outlet.identity().counters.add(Counter::EventsReceived, batch.len() as u64);
         for Delivery { mut envelope, receipt, progress, takeovers, defect, newer_format } in batch {
             if takeovers > 0 {
@@ -38,10 +38,13 @@ impl Dispatcher {
             let is_wanted = !is_unreadable
                 && defect.is_none()
                 && !self.patterns.matching(&envelope.subject).is_empty();
-            let key = envelope.key.as_ref().filter(|_| is_wanted);
-            let key =
-                key.map(|key| self.key_hasher.hash_one((envelope.subject.first_segment(), key)));
-            let was_alone = progress.as_ref().is_some_and(|progress| progress.solo.is_some());
+            let key = match &envelope.key {
+                Some(key) if is_wanted => {
+                    Some(self.key_hasher.hash_one((envelope.subject.first_segment(), key)))
+                }
+                _ => None,
+            };
+            let was_isolated = progress.as_ref().is_some_and(|progress| progress.solo.is_some());
             self.read_ahead.active.add(size);
             let may_have_run = takeovers > 0
                 || envelope.handler.is_some()
@@ -53,7 +56,7 @@ impl Dispatcher {
                 progress,
                 size,
                 key,
-                is_suspect: was_alone || takeovers >= TAKEOVERS_TO_SUSPECT,
+                is_poison_candidate: was_isolated || takeovers >= TAKEOVERS_TO_ISOLATE,
                 open_jobs: 0,
                 busy_jobs: 0,
                 is_waiting: false,
@@ -83,11 +86,15 @@ impl Dispatcher {
         }
     }
 
-    /// An event that arrives after the sweep of its lease must not wait for its key.
+    /// Takes the event off its key's queue again if its lease was given up. The sweep of that lease
+    /// may be over, so nothing else would release it.
     fn release_if_given_up(&mut self, id: EventId) {
         if self.events[id].receipt.lease().is_given_up() {
-            let key = self.events[id].key.take();
-            key.and_then(|key| self.keys.get_mut(&key)?.pop_back());
+            if let Some(key) = self.events[id].key.take()
+                && let Some(behind) = self.keys.get_mut(&key)
+            {
+                behind.pop_back();
+            }
             self.admitted.push_back(id);
         }
     }
@@ -100,7 +107,7 @@ impl Dispatcher {
         }
         let matches = self.patterns.matching(&self.events[id].envelope.subject).len();
         if matches == 0 {
-            return self.strays.add(id);
+            return self.unmatched.add(id);
         }
         self.upgrade_progress(id);
         let replayed_for = self.replayed_for(id);
@@ -111,10 +118,14 @@ impl Dispatcher {
             if let HandlerProgress::Failed(failures) = record
                 && replayed_for.is_none_or(|named| self.may_be_same_handler(named, handler))
             {
-                let is_suspect = event.is_suspect;
+                let is_poison_candidate = event.is_poison_candidate;
                 let job = self.add_job(id, Some(handler));
                 self.jobs[job].failures = failures;
-                self.enqueue(job, is_suspect);
+                if is_poison_candidate {
+                    self.enqueue_isolated(job);
+                } else {
+                    self.enqueue(job);
+                }
             }
         }
         if self.events[id].open_jobs == 0 {
@@ -122,7 +133,8 @@ impl Dispatcher {
         }
     }
 
-    /// A replay is for the handler that failed. If that one is gone, all get it.
+    /// The handler that a replayed dead letter is for. It is `None` for any other event, and if that
+    /// handler is gone. Then all handlers get the event.
     fn replayed_for(&mut self, id: EventId) -> Option<usize> {
         let envelope = &self.events[id].envelope;
         let name = envelope.handler.as_ref()?;
@@ -152,7 +164,7 @@ impl Dispatcher {
         }
     }
 
-    /// Settles or releases an event with no open job, and passes its key on.
+    /// Settles or releases an event with no open job, and admits the next event of its key.
     pub(super) fn settle(&mut self, id: EventId) {
         self.set_waiting(id, false);
         let event = self.events.remove(id);

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::{Dispatcher, Ended, EventId, Handler, Job, JobId, Stage};
+use super::{Dispatcher, EventId, Handler, Job, JobId, JobState, TaskResult};
 use crate::{
     Counter, Envelope, HandlerError, Inbound,
     engine::{
         attempt::Outcome,
-        batch::Ticket,
-        runner::{Ran, Started, Task},
+        batch::BatchContext,
+        runner::{RunResult, Started, Task},
     },
     panics::SafeDrop,
     settings::after,
@@ -19,45 +19,50 @@ use crate::{
 
 const MAX_ERROR_LEN: usize = 4096;
 
-impl Stage {
+impl JobState {
     fn is_busy(&self) -> bool {
         matches!(self, Self::Queued | Self::Running(_))
     }
 }
 
 impl Dispatcher {
-    /// A job that the caller moves to its first stage.
+    /// Adds a job to an event. The caller must then give it its first state.
     pub(super) fn add_job(&mut self, id: EventId, handler: Option<usize>) -> JobId {
         self.events[id].open_jobs += 1;
-        self.jobs.insert(Job { event: id, handler, failures: 0, stage: Stage::BackingOff })
+        self.jobs.insert(Job { event: id, handler, failures: 0, state: JobState::BackingOff })
     }
 
-    /// An event with no busy job counts as waiting.
-    pub(super) fn set_stage(&mut self, id: JobId, stage: Stage) {
+    /// Changes the state of a job. An event counts as waiting while none of its jobs is busy.
+    pub(super) fn set_state(&mut self, id: JobId, state: JobState) {
         let job = &mut self.jobs[id];
         let event = &mut self.events[job.event];
-        event.busy_jobs += u32::from(stage.is_busy());
-        event.busy_jobs -= u32::from(job.stage.is_busy());
-        job.stage = stage;
+        event.busy_jobs += u32::from(state.is_busy());
+        event.busy_jobs -= u32::from(job.state.is_busy());
+        job.state = state;
         let (event, is_waiting) = (job.event, event.busy_jobs == 0);
         self.set_waiting(event, is_waiting);
     }
 
-    pub(super) fn enqueue(&mut self, job: JobId, alone: bool) {
-        self.set_stage(job, Stage::Queued);
-        match self.jobs[job].handler {
-            Some(handler) if !alone => self.pools[self.handlers[handler].pool].queue.push_back(job),
-            _ => self.suspects.push_back(job),
-        }
+    /// Queues a job for a slot in its handler's pool.
+    pub(super) fn enqueue(&mut self, job: JobId) {
+        let Some(handler) = self.jobs[job].handler else { return self.end_job(job, false) };
+        self.set_state(job, JobState::Queued);
+        self.pools[self.handlers[handler].pool].queue.push_back(job);
+    }
+
+    /// Queues a job to run while no other event's handler does.
+    pub(super) fn enqueue_isolated(&mut self, job: JobId) {
+        self.set_state(job, JobState::Queued);
+        self.isolation_queue.push_back(job);
     }
 
     /// Starts queued jobs while there are slots. Returns whether it took any off a queue.
     pub(super) fn start_jobs(&mut self, now: &mut Instant, slice_end: Instant) -> bool {
-        if !self.suspects.is_empty() {
-            return self.start_suspect(*now);
+        if !self.isolation_queue.is_empty() {
+            return self.start_isolated(*now);
         }
         let is_idle = self.pools.iter().all(|pool| pool.queue.is_empty());
-        if is_idle || !self.company.join(&self.solo_turn) {
+        if is_idle || !self.permit.try_acquire(&self.isolation_lock) {
             return false;
         }
         let mut took_any = false;
@@ -81,9 +86,9 @@ impl Dispatcher {
             return self.end_job(id, false);
         };
         let lease = self.events[self.jobs[id].event].receipt.lease();
-        let Handler { route, pace, .. } = &mut self.handlers[handler];
-        match self.runner.start(id, route, message, lease, pace, now) {
-            Started::Ended(ran) => self.ran(id, ran),
+        let Handler { route, inline_budget, .. } = &mut self.handlers[handler];
+        match self.runner.start(id, route, message, lease, inline_budget, now) {
+            Started::Ended(ran) => self.on_run_ended(id, ran),
             Started::Running(task) => self.take_slot(id, handler, task),
         }
     }
@@ -91,18 +96,21 @@ impl Dispatcher {
     /// The job's handler and the message for it, unless the job may not start.
     pub(super) fn next_attempt(&self, id: JobId, now: Instant) -> Option<(usize, Inbound)> {
         let job = &self.jobs[id];
-        let handler = job.handler.filter(|_| self.may_start(job.event, now))?;
+        if !self.may_start(job.event, now) {
+            return None;
+        }
+        let handler = job.handler?;
         let event = &self.events[job.event];
         let route = Arc::clone(&self.handlers[handler].route);
-        let ticket = Ticket::new(&route, event.receipt.lease(), event.is_suspect);
+        let context = BatchContext::new(&route, event.receipt.lease(), event.is_poison_candidate);
         let mut message = Inbound::new(
             Arc::clone(&event.envelope),
             route,
             job.failures.saturating_add(1),
             event.may_have_run,
         );
-        if let Some(ticket) = ticket {
-            message.insert_extension(ticket);
+        if let Some(context) = context {
+            message.insert_extension(context);
         }
         Some((handler, message))
     }
@@ -111,38 +119,41 @@ impl Dispatcher {
         self.pools[self.handlers[handler].pool].free -= 1;
         self.read_ahead.running.add(self.events[self.jobs[id].event].size);
         self.tasks += 1;
-        self.jobs[id].stage = Stage::Running(task);
+        self.jobs[id].state = JobState::Running(task);
     }
 
-    pub(super) fn task_ended(&mut self, id: JobId) {
+    pub(super) fn on_task_ended(&mut self, id: JobId) {
         self.tasks -= 1;
         let job = &self.jobs[id];
-        if let (Stage::Running(_), Some(handler)) = (&job.stage, job.handler) {
+        if let (JobState::Running(_), Some(handler)) = (&job.state, job.handler) {
             self.pools[self.handlers[handler].pool].free += 1;
             self.read_ahead.running.remove(self.events[job.event].size);
-            self.suspects.pop_front_if(|alone| *alone == id);
+            self.isolation_queue.pop_front_if(|first| *first == id);
         }
     }
 
-    pub(super) fn ran(&mut self, id: JobId, ran: Ran) {
+    pub(super) fn on_run_ended(&mut self, id: JobId, ran: RunResult) {
         let Some(handler) = self.jobs[id].handler else { return };
         self.handlers[handler].route.record(&ran);
-        ran.computed.inspect(|&computed| self.handlers[handler].pace.record(computed));
-        self.acquit(id, handler);
+        if let Some(time) = ran.first_poll_time {
+            self.handlers[handler].inline_budget.record(time);
+        }
+        self.clear_isolation_record(id, handler);
         match ran.outcome {
             Outcome::Succeeded(reply) => {
                 // The bytes of a reply can be owned by a value of the user's.
                 drop(SafeDrop(Some(reply)));
                 self.count(Counter::EventsHandled);
-                self.innocents += usize::from(self.events[self.jobs[id].event].is_suspect);
+                self.cleared_candidates +=
+                    usize::from(self.events[self.jobs[id].event].is_poison_candidate);
                 self.end_job(id, true);
             }
-            Outcome::Failed(error) => self.failed(id, handler, &error),
+            Outcome::Failed(error) => self.on_failure(id, handler, &error),
             Outcome::NotStarted => self.end_job(id, false),
         }
     }
 
-    fn failed(&mut self, job_id: JobId, handler: usize, error: &HandlerError) {
+    fn on_failure(&mut self, job_id: JobId, handler: usize, error: &HandlerError) {
         self.count(Counter::EventFailures);
         let route = Arc::clone(&self.handlers[handler].route);
         let job = &mut self.jobs[job_id];
@@ -164,7 +175,7 @@ impl Dispatcher {
         );
         if self.may_start(event, Instant::now()) {
             self.retries.insert((after(wait), job_id));
-            self.set_stage(job_id, Stage::BackingOff);
+            self.set_state(job_id, JobState::BackingOff);
         } else {
             self.end_job(job_id, false);
         }
@@ -179,7 +190,7 @@ impl Dispatcher {
     }
 
     /// Tells the event's next holder that a job was cancelled after its handler may have run.
-    pub(super) fn note_interruption(&mut self, id: JobId) {
+    pub(super) fn record_interruption(&mut self, id: JobId) {
         let job = &self.jobs[id];
         if job.handler.is_some() {
             self.events[job.event].progress.get_or_insert_default().interrupted = true;
@@ -211,20 +222,21 @@ impl Dispatcher {
         });
     }
 
-    /// Ends the job with a write to the broker, which says what to count.
+    /// Ends the job with a write to the broker. `write` gives the counter to raise when it is done.
     pub(super) fn write(
         &mut self,
         id: JobId,
         write: impl Future<Output = Counter> + Send + 'static,
     ) {
-        let task = self.runner.spawn(id, None, async { Ended::Written(write.await) });
+        let task =
+            self.runner.spawn_supervised(id, None, async { TaskResult::Written(write.await) });
         // The sweep that cancels every task may have come already.
         let lease = self.events[self.jobs[id].event].receipt.lease();
         if self.wiring.cut_off.is_cancelled() || lease.is_lost(Instant::now()) {
             task.abort();
         }
         self.tasks += 1;
-        self.set_stage(id, Stage::Writing(task));
+        self.set_state(id, JobState::Writing(task));
     }
 
     /// Ends a job that has no task, as finished or as given up.
@@ -232,14 +244,18 @@ impl Dispatcher {
         let job = self.jobs.remove(id);
         let event = &mut self.events[job.event];
         event.open_jobs -= 1;
-        event.busy_jobs -= u32::from(job.stage.is_busy());
+        event.busy_jobs -= u32::from(job.state.is_busy());
         event.is_unfinished |= !finished;
         let (open_jobs, busy_jobs) = (event.open_jobs, event.busy_jobs);
         let may_return = open_jobs > 0 || event.is_unfinished;
-        if let Some(handler) = job.handler.filter(|_| finished && may_return) {
+        if finished
+            && may_return
+            && let Some(handler) = job.handler
+        {
             let progress = event.progress.get_or_insert_default();
             self.handlers[handler].key.write(progress, HandlerProgress::Finished);
-            // Worth a write only if the event stays for a while; a release stores it anyway.
+            // A write is worth its cost only if the event will stay for a retry. A release stores
+            // the progress in any case.
             if progress.attempts > 0 {
                 self.save_progress(job.event);
             }

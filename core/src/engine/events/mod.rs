@@ -5,9 +5,9 @@
 
 mod intake;
 mod jobs;
+mod poison;
 mod progress;
-mod solo;
-mod strays;
+mod unmatched;
 mod unreadable;
 mod waiting;
 
@@ -21,18 +21,18 @@ use slab::Slab;
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    SoloTurn, Wiring,
+    IsolationLock, Wiring,
     read_ahead::ReadAhead,
     route::BoundRoute,
-    runner::{LEASE_CHECK, Pace, Ran, Report, Runner, TIME_SLICE, Task},
+    runner::{InlineBudget, LEASE_CHECK, Report, RunResult, Runner, TIME_SLICE, Task},
 };
 use crate::{
     Counter, Envelope, Pattern, PatternSet,
     transport::{Lane, Progress, Receipt, Room, StallGuard},
 };
+use poison::ConcurrencyPermit;
 use progress::ProgressKey;
-use solo::Company;
-use strays::Strays;
+use unmatched::Unmatched;
 use unreadable::BlockedKeys;
 use waiting::Waiting;
 
@@ -46,13 +46,13 @@ struct Event {
     size: usize,
     /// The hash of its first segment and key, while it has or waits for that key's turn.
     key: Option<u64>,
-    /// Replicas keep dying while they hold it.
-    is_suspect: bool,
+    /// Replicas keep dying while they hold it, so it runs in isolation.
+    is_poison_candidate: bool,
     /// A handler may have run for it before this delivery.
     may_have_run: bool,
-    /// Jobs that have not ended.
+    /// How many of its jobs have not ended.
     open_jobs: u32,
-    /// Those of them that are queued or running.
+    /// How many of those are queued or running.
     busy_jobs: u32,
     /// Whether it counts as waiting, and not against the read-ahead.
     is_waiting: bool,
@@ -62,13 +62,13 @@ struct Event {
 
 struct Job {
     event: EventId,
-    /// `None` for an event that no handler of this replica can take.
+    /// This is `None` for an event that no handler of this replica can take.
     handler: Option<usize>,
     failures: u32,
-    stage: Stage,
+    state: JobState,
 }
 
-enum Stage {
+enum JobState {
     Queued,
     Running(Task),
     BackingOff,
@@ -84,7 +84,7 @@ struct Handler {
     route: Arc<BoundRoute>,
     key: ProgressKey,
     pool: usize,
-    pace: Pace,
+    inline_budget: InlineBudget,
 }
 
 /// Handler slots, and the jobs that wait for one.
@@ -94,14 +94,14 @@ struct Pool {
 }
 
 /// What a task of this dispatcher comes back with.
-enum Ended {
-    Ran(Ran),
+enum TaskResult {
+    Ran(RunResult),
     Written(Counter),
-    Siblings(Vec<Pattern>),
+    RecordedPatterns(Vec<Pattern>),
 }
 
-impl From<Ran> for Ended {
-    fn from(ran: Ran) -> Self {
+impl From<RunResult> for TaskResult {
+    fn from(ran: RunResult) -> Self {
         Self::Ran(ran)
     }
 }
@@ -109,40 +109,44 @@ impl From<Ran> for Ended {
 struct Dispatcher {
     wiring: Wiring,
     lane: Lane,
-    runner: Runner<Ended>,
+    runner: Runner<TaskResult>,
     handlers: Vec<Handler>,
     patterns: PatternSet,
     pools: Vec<Pool>,
     events: Slab<Event>,
     jobs: Slab<Job>,
-    /// For each key that has an event under way, the events behind it. Two keys with one hash
-    /// merely take turns.
+    /// For each key that has an event in flight, the events queued behind it. Two keys with the same
+    /// hash share a queue, which costs only concurrency.
     keys: HashMap<u64, VecDeque<EventId>>,
     key_hasher: RandomState,
     /// Events whose turn has come, which get their jobs next.
     admitted: VecDeque<EventId>,
     retries: BTreeSet<(Instant, JobId)>,
-    /// Jobs that must run with no other, the running one first.
-    suspects: VecDeque<JobId>,
-    /// How many runs of suspects have succeeded.
-    innocents: usize,
-    solo_turn: SoloTurn,
-    company: Company,
-    strays: Strays,
+    /// Jobs of poison candidates, which run one at a time. The first may be running.
+    isolation_queue: VecDeque<JobId>,
+    /// How many runs of poison candidates have succeeded.
+    cleared_candidates: usize,
+    isolation_lock: IsolationLock,
+    permit: ConcurrencyPermit,
+    unmatched: Unmatched,
     blocked_keys: BlockedKeys,
     read_ahead: ReadAhead,
     waiting: Waiting,
-    /// Jobs that have a task.
+    /// How many jobs have a task.
     tasks: usize,
     stopping: bool,
     reported_in_hand: usize,
 }
 
-pub(super) async fn dispatch(wiring: Wiring, routes: Vec<Arc<BoundRoute>>, solo_turn: SoloTurn) {
+pub(super) async fn dispatch(
+    wiring: Wiring,
+    routes: Vec<Arc<BoundRoute>>,
+    isolation_lock: IsolationLock,
+) {
     let (runner, mut reports) =
         Runner::new(wiring.stack.clone(), wiring.identity().supervisor.clone());
     let Wiring { feed, cut_off, .. } = wiring.clone();
-    let mut dispatcher = Dispatcher::new(wiring, runner, routes, solo_turn.clone());
+    let mut dispatcher = Dispatcher::new(wiring, runner, routes, isolation_lock.clone());
     let mut leases = feed.watch_leases();
     let mut next_lease_check = Instant::now();
     let mut alarm = std::pin::pin!(sleep_until(next_lease_check));
@@ -161,7 +165,7 @@ pub(super) async fn dispatch(wiring: Wiring, routes: Vec<Arc<BoundRoute>>, solo_
             dispatcher.sweep(now, cut);
         }
         if now >= next_lease_check {
-            dispatcher.check_leases(now);
+            dispatcher.revoke_expired_leases(now);
             next_lease_check = now + LEASE_CHECK;
         }
         if dispatcher.work(now) {
@@ -175,7 +179,9 @@ pub(super) async fn dispatch(wiring: Wiring, routes: Vec<Arc<BoundRoute>>, solo_
         let lease_check = (dispatcher.tasks > 0).then_some(next_lease_check);
         let wake_at = [next_retry, lease_check, dispatcher.read_ahead.stale_at()];
         let wake_at = wake_at.into_iter().flatten().min();
-        if let Some(wake_at) = wake_at.filter(|&at| at != alarm.deadline()) {
+        if let Some(wake_at) = wake_at
+            && wake_at != alarm.deadline()
+        {
             alarm.as_mut().reset(wake_at);
         }
         tokio::select! {
@@ -184,7 +190,7 @@ pub(super) async fn dispatch(wiring: Wiring, routes: Vec<Arc<BoundRoute>>, solo_
             Some(report) = reports.recv() => dispatcher.on_report(report),
             () = &mut alarm, if wake_at.is_some() => {}
             Ok(()) = leases.changed() => leases.mark_changed(),
-            _ = solo_turn.0.read(), if dispatcher.company.is_shut_out() => {}
+            _ = isolation_lock.0.read(), if dispatcher.permit.is_refused() => {}
             () = feed.stopped(), if !stopping => {}
             () = cut_off.cancelled(), if stopping && !cut => {}
         }
@@ -194,15 +200,15 @@ pub(super) async fn dispatch(wiring: Wiring, routes: Vec<Arc<BoundRoute>>, solo_
 impl Dispatcher {
     fn new(
         wiring: Wiring,
-        runner: Runner<Ended>,
+        runner: Runner<TaskResult>,
         routes: Vec<Arc<BoundRoute>>,
-        solo_turn: SoloTurn,
+        isolation_lock: IsolationLock,
     ) -> Self {
         let patterns = PatternSet::new(routes.iter().map(|bound| &bound.route.pattern));
         let mut pools = Vec::new();
         let mut shared_pool = None;
         let mut handlers = Vec::new();
-        let keys = ProgressKey::for_each(&routes);
+        let keys = ProgressKey::for_routes(&routes);
         for (route, key) in routes.into_iter().zip(keys) {
             let pool = match route.route.settings.concurrency {
                 Some(_) => pools.len(),
@@ -211,7 +217,7 @@ impl Dispatcher {
             if pool == pools.len() {
                 pools.push(Pool { free: route.concurrency, queue: VecDeque::new() });
             }
-            handlers.push(Handler { route, key, pool, pace: Pace::new() });
+            handlers.push(Handler { route, key, pool, inline_budget: InlineBudget::new() });
         }
         let slots: usize = pools.iter().map(|pool| pool.free).sum();
         Self {
@@ -229,11 +235,11 @@ impl Dispatcher {
             key_hasher: RandomState::default(),
             admitted: VecDeque::new(),
             retries: BTreeSet::new(),
-            suspects: VecDeque::new(),
-            innocents: 0,
-            solo_turn,
-            company: Company::default(),
-            strays: Strays::default(),
+            isolation_queue: VecDeque::new(),
+            cleared_candidates: 0,
+            isolation_lock,
+            permit: ConcurrencyPermit::default(),
+            unmatched: Unmatched::default(),
             blocked_keys: BlockedKeys::default(),
             tasks: 0,
             stopping: false,
@@ -250,13 +256,15 @@ impl Dispatcher {
         self.wiring.outlet.identity().counters.change_in_hand(before, in_hand);
     }
 
-    /// Takes in and starts what it can. Returns whether the time slice ended first.
+    /// Accepts new events and starts what it can. Returns whether the time slice ended first.
     fn work(&mut self, mut now: Instant) -> bool {
         let slice_end = now + TIME_SLICE;
-        self.company.begin_slice();
-        while let Some((_, job)) = self.retries.first().filter(|(due, _)| *due <= now).copied() {
+        self.permit.begin_slice();
+        while let Some(&(due, job)) = self.retries.first()
+            && due <= now
+        {
             self.retries.pop_first();
-            self.enqueue(job, false);
+            self.enqueue(job);
         }
         while now < slice_end {
             // A batch is handled before the next is opened, while it is still in the cache.
@@ -264,49 +272,54 @@ impl Dispatcher {
                 self.create_jobs(event, now);
             } else if !self.start_jobs(&mut now, slice_end) {
                 let Some(batch) = self.lane.take() else { break };
-                self.take_in(batch);
+                self.accept(batch);
                 now = Instant::now();
             }
         }
         if self.read_ahead.running.messages == 0 {
-            self.company.leave();
+            self.permit.release();
         }
-        self.ask_about_strays();
+        self.look_up_patterns();
         if self.waiting.resume_if_eased() {
             self.lane.announce_room();
         }
-        let room = self.read_ahead.room(now);
+        self.read_ahead.update_rate(now);
+        let room = self.read_ahead.room();
         self.lane.offer(if self.waiting.is_overfull() { Room::default() } else { room });
         self.report_in_hand(self.events.len());
         now >= slice_end
     }
 
-    fn on_report(&mut self, Report { token, result }: Report<Ended>) {
+    fn on_report(&mut self, Report { token, result }: Report<TaskResult>) {
         match result {
-            Some(Ended::Siblings(patterns)) => self.place_strays(&patterns),
-            None if token == Strays::TOKEN => self.strays.cancel(&mut self.admitted),
-            Some(Ended::Ran(ran)) => {
-                self.task_ended(token);
-                self.ran(token, ran);
+            Some(TaskResult::RecordedPatterns(patterns)) => self.route_unmatched(&patterns),
+            None if token == Unmatched::TOKEN => self.unmatched.cancel(&mut self.admitted),
+            Some(TaskResult::Ran(ran)) => {
+                self.on_task_ended(token);
+                self.on_run_ended(token, ran);
             }
-            Some(Ended::Written(counter)) => {
-                self.task_ended(token);
+            Some(TaskResult::Written(counter)) => {
+                self.on_task_ended(token);
                 self.count(counter);
                 self.end_job(token, true);
             }
             None => {
-                self.note_interruption(token);
-                self.task_ended(token);
+                self.record_interruption(token);
+                self.on_task_ended(token);
                 self.end_job(token, false);
             }
         }
     }
 
-    /// A lease that has run out revokes itself when asked, which leads to a sweep.
-    fn check_leases(&self, now: Instant) {
-        let with_task = |job: &&Job| matches!(job.stage, Stage::Running(_) | Stage::Writing(_));
+    /// Revokes the leases that have run out under a task. That leads to a sweep, which cancels it.
+    fn revoke_expired_leases(&self, now: Instant) {
+        let with_task =
+            |job: &&Job| matches!(job.state, JobState::Running(_) | JobState::Writing(_));
         for job in self.jobs.iter().map(|(_, job)| job).filter(with_task).take(self.tasks) {
-            self.events[job.event].receipt.lease().is_lost(now);
+            let lease = self.events[job.event].receipt.lease();
+            if lease.is_lost(now) {
+                lease.revoke();
+            }
         }
     }
 
@@ -332,8 +345,8 @@ impl Dispatcher {
 
         let mut given_up = Vec::new();
         for (id, job) in &self.jobs {
-            match &job.stage {
-                Stage::Running(task) | Stage::Writing(task) => {
+            match &job.state {
+                JobState::Running(task) | JobState::Writing(task) => {
                     if cut_off || self.events[job.event].receipt.lease().is_lost(now) {
                         task.abort();
                     }
@@ -347,12 +360,12 @@ impl Dispatcher {
         }
         let jobs = &self.jobs;
         self.pools.iter_mut().for_each(|pool| pool.queue.retain(|&job| jobs.contains(job)));
-        self.suspects.retain(|&job| jobs.contains(job));
+        self.isolation_queue.retain(|&job| jobs.contains(job));
         self.retries.retain(|&(_, job)| jobs.contains(job));
-        self.sweep_strays(now);
+        self.sweep_unmatched(now);
         self.blocked_keys.forget_given_up();
         if self.stopping {
-            self.strays.abort();
+            self.unmatched.abort();
             self.handlers.iter().for_each(|handler| handler.route.stopping.cancel());
         }
         self.handlers.iter().for_each(|handler| handler.route.swept.notify_waiters());

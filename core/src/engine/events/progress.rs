@@ -1,10 +1,11 @@
-//! Knowing a handler again in the progress that another replica, or another build, has stored.
+//! Recognising a handler in the progress that another replica, or another build, has stored.
 //!
 //! A handler that is taken for another that had finished is skipped in silence. So wherever it is
 //! not certain who wrote a record, the record does not count, and the handler runs.
 
 use std::{fmt::Write, sync::Arc};
 
+use foldhash::HashMap;
 use smol_str::{SmolStr, format_smolstr};
 
 use super::{Dispatcher, EventId, Handler};
@@ -23,11 +24,11 @@ pub(super) struct ProgressKey {
 }
 
 impl ProgressKey {
-    /// A key for each of a transport's event routes.
+    /// Gives a key for each of a transport's event routes.
     ///
     /// A handler with a name of its own is known by that and its pattern. Any other is known only
     /// by its place among the routes, so its key changes whenever they do.
-    pub fn for_each(routes: &[Arc<BoundRoute>]) -> Vec<Self> {
+    pub fn for_routes(routes: &[Arc<BoundRoute>]) -> Vec<Self> {
         let label = |BoundRoute { route, .. }: &BoundRoute| {
             format!("{} {}", route.pattern, route.origin.as_deref().unwrap_or_default())
         };
@@ -37,8 +38,12 @@ impl ProgressKey {
             let _ = writeln!(all_routes, "{label} {}", route.attempts.limit());
         }
         let all_routes = short_hash(&all_routes);
+        let mut routes_with_label = HashMap::<_, usize>::default();
+        for label in &labels {
+            *routes_with_label.entry(label).or_default() += 1;
+        }
         let key = |(place, label): (usize, &String)| {
-            let is_certain = labels.iter().filter(|other| *other == label).count() == 1;
+            let is_certain = routes_with_label[label] == 1;
             let text = if is_certain && routes[place].route.origin.is_some() {
                 short_hash(label)
             } else {

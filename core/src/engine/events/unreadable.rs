@@ -7,7 +7,7 @@ use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 
-use super::{Dispatcher, EventId, Stage};
+use super::{Dispatcher, EventId, JobState};
 use crate::transport::{Lease, StallKind};
 
 /// For each lease, the keys that wait behind an unreadable event. The empty key stands for all.
@@ -46,6 +46,6 @@ impl Dispatcher {
                  this release reads: upgrade the service"
             ),
         );
-        self.set_stage(job, Stage::Unreadable { _stall: stall });
+        self.set_state(job, JobState::Unreadable { _stall: stall });
     }
 }

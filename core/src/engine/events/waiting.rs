@@ -55,7 +55,7 @@ impl Waiting {
         }
     }
 
-    /// Lets paused streams be read again once there is some slack. Returns whether it did.
+    /// Lets paused streams be read again once the total is well below the limit. Returns whether it did.
     pub fn resume_if_eased(&mut self) -> bool {
         let eased = !self.paused.is_empty() && !reaches(self.total, self.limit, 0.75);
         if eased {

@@ -12,7 +12,7 @@ use futures::future::{self, BoxFuture};
 use smol_str::SmolStr;
 use tower::BoxError;
 
-use super::{Outbound, OutboundKind, Outlet, outlet::Arrival};
+use super::{Outbound, OutboundKind, Outlet, outlet::EnqueuedSender};
 use crate::{
     Envelope, Error, ErrorKind, Headers, MessageId, Result, settings::after, transport::Reply,
 };
@@ -20,7 +20,7 @@ use crate::{
 #[derive(Debug)]
 pub(super) struct Draft {
     pub outlet: Outlet,
-    /// Boxed, since it is moved at each builder call and each layer.
+    /// The envelope is boxed, since it is moved at each builder call and each layer.
     pub envelope: Box<Envelope>,
 }
 
@@ -89,11 +89,11 @@ impl Emit {
         self.draft.as_ref().map_or(0, |draft| draft.envelope.size())
     }
 
-    pub(super) fn start(self, arrival: Option<Arrival>) -> Emitting {
+    pub(super) fn start(self, enqueued: Option<EnqueuedSender>) -> Emitting {
         match self.draft {
             Ok(Draft { outlet, envelope }) => {
                 let id = envelope.id.clone();
-                let mut event = Outbound::new(OutboundKind::Event, envelope, arrival);
+                let mut event = Outbound::new(OutboundKind::Event, envelope, enqueued);
                 event.has_chosen_id = self.has_chosen_id;
                 Emitting { id, confirmation: outlet.run(event) }
             }
@@ -118,9 +118,9 @@ impl Staged {
     /// Checks the event and takes it through the outbound layers, but not to the broker.
     pub async fn new(emit: Emit) -> Result<Self> {
         let Draft { outlet, envelope } = emit.draft?;
-        let (arrival, mut arrived) = Arrival::new();
-        outlet.run(Outbound::new(OutboundKind::Staged, envelope, Some(arrival))).await?;
-        match arrived.try_recv() {
+        let (enqueued, mut enqueued_receiver) = EnqueuedSender::new();
+        outlet.run(Outbound::new(OutboundKind::Staged, envelope, Some(enqueued))).await?;
+        match enqueued_receiver.try_recv() {
             Ok(Some(envelope)) => Ok(Self { transport: outlet.name().into(), envelope }),
             _ => Err(Error::new(ErrorKind::PublishFailed, "an outbound layer dropped the event")),
         }

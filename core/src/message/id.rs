@@ -4,7 +4,8 @@ use std::{fmt, sync::Arc};
 
 use uuid::Uuid;
 
-use crate::{Error, ErrorKind, Result, envelope::check_size};
+use super::check_size;
+use crate::{Error, ErrorKind, Result};
 
 /// A message's id, which stays the same through resends, retries and replay.
 ///
@@ -79,7 +80,7 @@ impl fmt::Display for MessageId {
     }
 }
 
-// For logs. A foreign producer's id is any text, which must not pass for more lines of them.
+// Logs show ids this way. A foreign producer's id may be any text, so it must not add log lines.
 impl fmt::Debug for MessageId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {

@@ -5,10 +5,8 @@ use std::{fmt, str::FromStr};
 use foldhash::HashMap;
 use smol_str::SmolStr;
 
-use crate::{
-    Error, Result, Subject,
-    subject::{check_segments, first_segment, misnamed},
-};
+use super::subject::{check_segments, first_segment, misnamed};
+use crate::{Error, Result, Subject};
 
 /// A subject in which a `*` segment stands for one or more segments.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use crate::{Error, ErrorKind, Result, subject::excerpt};
+use super::subject::excerpt;
+use crate::{Error, ErrorKind, Result};
 
 /// Named values beside the payload, in order.
 ///

@@ -24,43 +24,43 @@ use crate::{
 };
 
 /// A handler that never stops waiting for outbound layers ends after this many of its timeouts.
-const MOST_TIMEOUTS: u32 = 100;
+const MAX_TIMEOUTS: u32 = 100;
 
-pub(super) struct Clock<'a> {
+pub(super) struct AttemptTimer<'a> {
     route: &'a BoundRoute,
     timeout: Duration,
     began: Instant,
     /// When the handler started, if that was later.
     started: Instant,
-    /// Ends at the timeout. During a wait it only tells when to look for a stall.
-    timer: Pin<&'a mut Sleep>,
-    /// What was left of the timeout when the present wait began.
+    /// This ends at the timeout. During a pause it only tells when to look for a stall.
+    sleep: Pin<&'a mut Sleep>,
+    /// What was left of the timeout when the present pause began.
     time_left: Duration,
     stall: Option<StallGuard>,
 }
 
-impl<'a> Clock<'a> {
-    /// `timer` must end after `timeout`.
-    pub fn new(route: &'a BoundRoute, timeout: Duration, timer: Pin<&'a mut Sleep>) -> Self {
+impl<'a> AttemptTimer<'a> {
+    /// `sleep` must end after `timeout`.
+    pub fn new(route: &'a BoundRoute, timeout: Duration, sleep: Pin<&'a mut Sleep>) -> Self {
         let began = Instant::now();
-        Self { route, timeout, began, started: began, timer, time_left: timeout, stall: None }
+        Self { route, timeout, began, started: began, sleep, time_left: timeout, stall: None }
     }
 
-    /// The handler starts, after layers have held its message back.
-    pub fn start_anew(&mut self) {
+    /// Gives the handler its whole timeout, when it starts after layers have held its message back.
+    pub fn restart(&mut self) {
         (self.started, self.time_left) = (Instant::now(), self.timeout);
-        self.pass_layer();
+        self.resume();
     }
 
-    /// A wait for a layer begins.
+    /// Stops the timeout when a wait for a layer begins.
     pub fn pause(&mut self) {
-        self.time_left = self.timer.deadline().saturating_duration_since(Instant::now());
+        self.time_left = self.sleep.deadline().saturating_duration_since(Instant::now());
     }
 
-    /// A wait for a layer has ended.
-    pub fn pass_layer(&mut self) {
-        self.route.passages.record(self.route.route.id, self.began);
-        self.timer.as_mut().reset(after(self.time_left));
+    /// Lets the timeout run again when a wait for a layer has ended.
+    pub fn resume(&mut self) {
+        self.route.layer_exits.record(self.route.route.id, self.began);
+        self.sleep.as_mut().reset(after(self.time_left));
         self.stall = None;
     }
 
@@ -74,23 +74,23 @@ impl<'a> Clock<'a> {
         let Self { route, timeout, .. } = *self;
         if has_started
             && is_waiting
-            && self.started.elapsed() >= timeout.saturating_mul(MOST_TIMEOUTS)
+            && self.started.elapsed() >= timeout.saturating_mul(MAX_TIMEOUTS)
         {
             return Poll::Ready(());
         }
         loop {
             // A handler that uses up the task's budget at each poll must time out too.
-            ready!(unconstrained(self.timer.as_mut()).poll_unpin(cx));
-            let is_in_line = route.passages.is_moving(self.began, timeout);
-            if !is_waiting && (has_started || !is_in_line) {
+            ready!(unconstrained(self.sleep.as_mut()).poll_unpin(cx));
+            let queue_is_moving = route.layer_exits.is_moving(self.began, timeout);
+            if !is_waiting && (has_started || !queue_is_moving) {
                 return Poll::Ready(());
             }
-            if is_waiting && !is_in_line {
+            if is_waiting && !queue_is_moving {
                 let name = &route.route.name;
                 let why = format_args!("a layer has not been ready for {name} in {timeout:?}");
                 self.stall = Some(route.stalls.raise(StallKind::Layer, why));
             }
-            self.timer.as_mut().reset(after(timeout));
+            self.sleep.as_mut().reset(after(timeout));
         }
     }
 }
@@ -98,29 +98,30 @@ impl<'a> Clock<'a> {
 /// For each route of an engine, the last message that layers held back and then let through.
 ///
 /// A layer such as a buffer or a semaphore queues messages where its readiness does not show it.
-/// From outside that looks like a layer that hangs, except that the line ahead keeps moving.
+/// From outside that looks like a layer that hangs, except that the queue ahead keeps moving.
 #[derive(Debug, Default)]
-pub(super) struct Passages(Mutex<HashMap<RouteId, Passage>>);
+pub(super) struct LayerExits(Mutex<HashMap<RouteId, LayerExit>>);
 
 #[derive(Debug)]
-struct Passage {
+struct LayerExit {
     began: Instant,
     passed: Instant,
 }
 
-impl Passages {
-    /// Attempts that begin within this time of each other may join a line in either order.
+impl LayerExits {
+    /// Attempts that begin within this time of each other may join a queue in either order.
     const SAME_TIME: Duration = Duration::from_secs(1);
 
     fn record(&self, route: RouteId, began: Instant) {
-        self.0.lock().insert(route, Passage { began, passed: Instant::now() });
+        self.0.lock().insert(route, LayerExit { began, passed: Instant::now() });
     }
 
-    /// Whether a message ahead of one that `began` then has come through `within` this time.
+    /// Whether a message that was ahead of an attempt that `began` then has left the layers recently,
+    /// that is, `within` this time.
     fn is_moving(&self, began: Instant, within: Duration) -> bool {
-        let is_proof = |passage: &Passage| {
-            passage.began <= began + Self::SAME_TIME && passage.passed.elapsed() <= within
+        let is_ahead = |exit: &LayerExit| {
+            exit.began <= began + Self::SAME_TIME && exit.passed.elapsed() <= within
         };
-        self.0.lock().values().any(is_proof)
+        self.0.lock().values().any(is_ahead)
     }
 }

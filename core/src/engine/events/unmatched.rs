@@ -7,7 +7,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::{Dispatcher, Ended, Event, EventId, progress};
+use super::{Dispatcher, Event, EventId, TaskResult, progress};
 use crate::{
     Counter, Pattern, PatternSet,
     engine::runner::Task,
@@ -16,72 +16,80 @@ use crate::{
 
 /// Events that no handler of this replica matches, but that the service may want in another build.
 ///
-/// Only an answer to a question asked after they were read can say so. One question covers all that
-/// came while the one before it was under way, which makes skipping cheap.
+/// The service's recorded patterns decide that. They must be looked up after the event was read, or
+/// a pattern that was recorded just before would be missed. One lookup serves all the events that
+/// came during the previous one, which makes skipping cheap.
 #[derive(Default)]
-pub(super) struct Strays {
-    unasked: Vec<EventId>,
-    asked: Vec<EventId>,
-    question: Option<Task>,
+pub(super) struct Unmatched {
+    for_next_lookup: Vec<EventId>,
+    in_lookup: Vec<EventId>,
+    lookup: Option<Task>,
 }
 
-impl Strays {
+impl Unmatched {
+    /// The token of the lookup's task. No job has this id.
     pub const TOKEN: usize = usize::MAX;
 
     pub fn add(&mut self, id: EventId) {
-        self.unasked.push(id);
+        self.for_next_lookup.push(id);
     }
 
     pub fn abort(&self) {
-        self.question.as_ref().inspect(|question| question.abort());
+        if let Some(lookup) = &self.lookup {
+            lookup.abort();
+        }
     }
 
-    /// Sends them through admission again, which releases them.
+    /// Admits the events again during a stop. They cannot start then, so they are released.
     pub fn cancel(&mut self, admitted: &mut VecDeque<EventId>) {
-        self.question = None;
-        admitted.extend(self.asked.drain(..).chain(self.unasked.drain(..)));
+        self.lookup = None;
+        admitted.extend(self.in_lookup.drain(..).chain(self.for_next_lookup.drain(..)));
     }
 }
 
 impl Dispatcher {
-    pub(super) fn ask_about_strays(&mut self) {
-        if self.strays.question.is_some() || self.strays.unasked.is_empty() {
+    pub(super) fn look_up_patterns(&mut self) {
+        if self.unmatched.lookup.is_some() || self.unmatched.for_next_lookup.is_empty() {
             return;
         }
-        std::mem::swap(&mut self.strays.asked, &mut self.strays.unasked);
+        std::mem::swap(&mut self.unmatched.in_lookup, &mut self.unmatched.for_next_lookup);
         let transport = Arc::clone(self.wiring.outlet.transport());
         let stalls = self.wiring.identity().stalls.clone();
-        self.strays.question = Some(self.runner.spawn(Strays::TOKEN, None, async move {
-            let ask = || transport.sibling_patterns();
-            Ended::Siblings(
-                stalls.persist(StallKind::HandOver, "read the service's patterns", ask).await,
-            )
-        }));
+        self.unmatched.lookup =
+            Some(self.runner.spawn_supervised(Unmatched::TOKEN, None, async move {
+                let ask = || transport.sibling_patterns();
+                TaskResult::RecordedPatterns(
+                    stalls.persist(StallKind::HandOver, "read the service's patterns", ask).await,
+                )
+            }));
     }
 
-    /// Releases the strays of leases that were given up, since the answer may never come.
-    pub(super) fn sweep_strays(&mut self, now: Instant) {
-        for strays in [&mut self.strays.asked, &mut self.strays.unasked] {
+    /// Releases the events of leases that were given up, since the lookup may never end.
+    pub(super) fn sweep_unmatched(&mut self, now: Instant) {
+        for events in [&mut self.unmatched.in_lookup, &mut self.unmatched.for_next_lookup] {
             let is_given_up = |id: &mut EventId| !self.events[*id].receipt.lease().is_held(now);
-            self.admitted.extend(strays.extract_if(.., is_given_up));
+            self.admitted.extend(events.extract_if(.., is_given_up));
         }
     }
 
-    pub(super) fn place_strays(&mut self, sibling_patterns: &[Pattern]) {
-        self.strays.question = None;
+    /// Hands over each event that a recorded pattern matches. Any other is skipped, or becomes a
+    /// dead letter if it was addressed to this service.
+    pub(super) fn route_unmatched(&mut self, sibling_patterns: &[Pattern]) {
+        self.unmatched.lookup = None;
         if self.stopping {
-            return self.strays.cancel(&mut self.admitted);
+            return self.unmatched.cancel(&mut self.admitted);
         }
         let patterns = Vec::from_iter(BTreeSet::from_iter(sibling_patterns));
         let mut recorded = PatternSet::new(patterns.iter().copied());
-        for id in std::mem::take(&mut self.strays.asked) {
+        for id in std::mem::take(&mut self.unmatched.in_lookup) {
             let envelope = &self.events[id].envelope;
             let matching = recorded.matching(&envelope.subject).iter();
             let wanted_by: Vec<_> = matching.map(|&nth| patterns[nth].clone()).collect();
             if !wanted_by.is_empty() {
                 self.hand_over(id, wanted_by);
             } else if envelope.target.is_some() {
-                let error = format!("no running replica has a handler for {}", envelope.subject);
+                let (service, subject) = (&self.wiring.identity().service, &envelope.subject);
+                let error = format!("no pattern that {service} has recorded matches {subject}");
                 let job = self.add_job(id, None);
                 self.write_dead_letter(job, error);
             } else {
@@ -92,7 +100,7 @@ impl Dispatcher {
     }
 
     /// Each pattern gets a copy, since nobody knows which of them the next build will have. A build
-    /// with several runs each handler for the copy of its own pattern alone.
+    /// with several of them runs each handler only for the copy of its own pattern.
     fn hand_over(&mut self, id: EventId, patterns: Vec<Pattern>) {
         let Event { envelope, progress, may_have_run, .. } = &self.events[id];
         let mut progress = progress.as_deref().cloned().unwrap_or_default();

@@ -10,8 +10,8 @@ use crate::{
     panics::{self, SafeDrop},
 };
 
-/// An error can be its own source, by mistake.
-const MOST_SOURCES: usize = 32;
+/// An error can be its own source by mistake, so only this many sources are followed.
+const MAX_SOURCES: usize = 32;
 
 /// Why a handler failed.
 ///
@@ -19,7 +19,8 @@ const MOST_SOURCES: usize = 32;
 /// sees only `HANDLER_ERROR`. [`HandlerError::new`] makes one that the caller is meant to read.
 pub struct HandlerError(Box<Failure>);
 
-/// Separate from `HandlerError`, which could not take any error with `?` if it were one itself.
+/// The part that implements `std::error::Error`. If `HandlerError` did so itself, it could not be
+/// made from any error with `?`.
 #[derive(Debug)]
 struct Failure {
     cause: Cause,
@@ -111,7 +112,7 @@ impl fmt::Display for Failure {
 /// The error's text, followed by what its sources add to that.
 fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     let mut text = error.to_string();
-    for source in std::iter::successors(error.source(), |cause| cause.source()).take(MOST_SOURCES) {
+    for source in std::iter::successors(error.source(), |cause| cause.source()).take(MAX_SOURCES) {
         let cause = source.to_string();
         if !text.contains(&cause) {
             text = format!("{text}: {cause}");
