@@ -6,5 +6,6 @@ mod failures;
 mod health;
 mod metrics;
 mod outages;
+mod propagation;
 mod support;
 mod traces;

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use opentelemetry::{
     Context, KeyValue,
+    baggage::{BaggageExt, KeyValueMetadata},
     trace::{Link, SpanBuilder, SpanContext, SpanKind, TraceContextExt},
 };
 use postroad_core::{BoxError, HandlerError, Inbound, Stack, engine::RouteKind};
@@ -10,15 +11,15 @@ use tower::{Layer, Service};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use super::{
-    Operation, Site, Started, is_in_a_trace,
+    Operation, SpanSource, Started, is_in_a_trace,
     scope::{Ending, Scope},
-    w3c,
+    span_ids,
 };
 use crate::trace::logs::{has_subscriber, message_span};
 
 /// The inbound layer of [`Tracing`](super::Tracing).
 #[derive(Clone, Debug)]
-pub struct ConsumerLayer(pub(super) Site);
+pub struct ConsumerLayer(pub(super) SpanSource);
 
 impl<S> Layer<S> for ConsumerLayer
 where
@@ -27,38 +28,37 @@ where
     type Service = Stack<Inbound>;
 
     fn layer(&self, inner: S) -> Stack<Inbound> {
-        let (site, inner) = (self.0.clone(), Stack::new(inner));
+        let (source, inner) = (self.0.clone(), Stack::new(inner));
         Stack::from_fn(move |message: Inbound| {
-            let scope = Attempt::new(&site, &message).open();
+            let scope = ConsumerSpan::new(&source, &message).open();
             scope.run(&inner, message, HandlerError::code)
         })
     }
 }
 
-struct Attempt<'a> {
-    site: &'a Site,
+struct ConsumerSpan<'a> {
+    source: &'a SpanSource,
     message: &'a Inbound,
     operation: Operation,
-    /// The message's baggage, with its producer unless that is the link.
+    /// This holds the message's baggage, and its producer's span unless that is the link.
     parent: Context,
     link: Option<SpanContext>,
     is_producer_unsampled: bool,
 }
 
-impl<'a> Attempt<'a> {
-    fn new(site: &'a Site, message: &'a Inbound) -> Self {
+impl<'a> ConsumerSpan<'a> {
+    fn new(source: &'a SpanSource, message: &'a Inbound) -> Self {
         let is_call = message.route().kind == RouteKind::Request;
-        let headers = &message.envelope().headers;
-        let (baggage, producer) = (w3c::extract_baggage(headers), w3c::extract(headers));
+        let received = source.tracing.propagator.extract(&message.envelope().headers);
+        let producer = span_ids(&received);
         let is_producer_unsampled = producer.as_ref().is_some_and(|ids| !ids.is_sampled());
-        let (parent, link) = match producer {
-            Some(ids) if is_call || !site.tracing.links_events => {
-                (baggage.with_remote_span_context(ids), None)
-            }
-            link => (baggage, link),
+        let (parent, link) = if source.tracing.links_events && !is_call {
+            (only_baggage(&received), producer)
+        } else {
+            (received, None)
         };
         let operation = Operation { name: "process", kind: "process", is_call };
-        Self { site, message, operation, parent, link, is_producer_unsampled }
+        Self { source, message, operation, parent, link, is_producer_unsampled }
     }
 
     fn open(self) -> Scope {
@@ -71,7 +71,7 @@ impl<'a> Attempt<'a> {
         self.open_through_tracer()
     }
 
-    /// `None` if no OpenTelemetry layer takes the span: there is none, or a filter is in the way.
+    /// Gives `None` if no OpenTelemetry layer takes the span: there is none, or a filter is in the way.
     fn open_through_subscriber(&self) -> Option<Scope> {
         let log_span = tracing::error_span!(
             target: "postroad::trace",
@@ -84,7 +84,10 @@ impl<'a> Attempt<'a> {
         if let Some(link) = &self.link {
             log_span.add_link(link.clone());
         }
-        let context = Some(log_span.context()).filter(is_in_a_trace)?;
+        let context = log_span.context();
+        if !is_in_a_trace(&context) {
+            return None;
+        }
         self.describe(&context);
         Some(Scope { context, log_span, ending: Ending::Mark })
     }
@@ -92,12 +95,12 @@ impl<'a> Attempt<'a> {
     fn open_through_tracer(self) -> Scope {
         let mut span = SpanBuilder::from_name(self.span_name()).with_kind(SpanKind::Consumer);
         span.links = self.link.clone().map(|link| vec![Link::with_context(link)]);
-        let (context, ending) = match self.site.start(span, &self.parent) {
+        let (context, ending) = match self.source.start(span, &self.parent) {
             Started::Recording(context) => {
                 self.describe(&context);
                 (context, Ending::MarkAndEnd)
             }
-            // The producer's ids say "not sampled" as well as new ones would.
+            // New ids are of no use if they are invalid, or if the parent's already say "not sampled".
             Started::Dropped(ids)
                 if !ids.is_valid() || (self.is_producer_unsampled && self.link.is_none()) =>
             {
@@ -110,7 +113,7 @@ impl<'a> Attempt<'a> {
         Scope { context, log_span: message_span(self.message), ending }
     }
 
-    /// Named by the pattern, as subjects may be without number.
+    /// The span is named by the pattern, since there may be any number of subjects.
     fn span_name(&self) -> String {
         self.operation.span_name(self.message.route().pattern.as_str())
     }
@@ -120,9 +123,9 @@ impl<'a> Attempt<'a> {
         if !span.is_recording() {
             return;
         }
-        let mut attributes = self.site.attributes(self.operation, message.envelope());
+        let mut attributes = self.source.attributes(self.operation, message.envelope());
         attributes
-            .push(KeyValue::new("messaging.consumer.group.name", self.site.service.to_string()));
+            .push(KeyValue::new("messaging.consumer.group.name", self.source.service.to_string()));
         attributes.push(KeyValue::new("postroad.handler", message.route().name.to_string()));
         let pattern = message.route().pattern.as_str();
         if pattern != message.envelope().subject.as_str() {
@@ -134,4 +137,12 @@ impl<'a> Attempt<'a> {
         }
         span.set_attributes(attributes);
     }
+}
+
+/// A context with the baggage of `context` and no span, under which a new trace begins.
+fn only_baggage(context: &Context) -> Context {
+    let entries = context.baggage().iter().map(|(key, (value, metadata))| {
+        KeyValueMetadata::new(key.clone(), value.clone(), metadata.clone())
+    });
+    Context::new().with_baggage(entries)
 }

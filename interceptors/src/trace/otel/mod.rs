@@ -1,18 +1,19 @@
-//! OpenTelemetry spans that follow the messaging conventions, joined by W3C headers.
+//! OpenTelemetry spans that follow the messaging conventions, joined through message headers.
 //!
-//! A `tracing` span costs more than the rest of a message's way, sampled or not. So spans come
+//! A `tracing` span costs more than all other work on a message, sampled or not. So spans come
 //! straight from the tracer and get their attributes only once they record. The exception is a
 //! handler that may be sampled: it gets a `tracing` span, which its logs become events of.
 
 mod consumer;
 mod producer;
+mod propagation;
 mod scope;
-mod w3c;
 
 use std::{fmt, sync::Arc};
 
 use opentelemetry::{
     Context, InstrumentationScope, KeyValue,
+    propagation::TextMapPropagator,
     trace::{Span, SpanBuilder, SpanContext, TraceContextExt, Tracer, TracerProvider},
 };
 use postroad_core::{
@@ -22,6 +23,7 @@ use postroad_core::{
 
 pub use consumer::ConsumerLayer;
 pub use producer::ProducerLayer;
+use propagation::Propagator;
 
 /// Distributed tracing: a span for each emit, call and attempt, with trace context and baggage in
 /// the message's headers. It uses no global propagator or provider.
@@ -30,6 +32,7 @@ pub use producer::ProducerLayer;
 #[derive(Clone)]
 pub struct Tracing {
     start: Arc<Start>,
+    propagator: Propagator,
     links_events: bool,
 }
 
@@ -59,7 +62,18 @@ impl Tracing {
                 Started::Dropped(span.span_context().clone())
             }
         };
-        Self { start: Arc::new(start), links_events: false }
+        Self { start: Arc::new(start), propagator: Propagator::w3c(), links_events: false }
+    }
+
+    /// Reads and writes headers with `propagator`, such as one for B3, in place of the default: W3C
+    /// trace context and W3C baggage. A `TextMapCompositePropagator` combines several.
+    #[must_use]
+    pub fn propagator(
+        mut self,
+        propagator: impl TextMapPropagator + Send + Sync + 'static,
+    ) -> Self {
+        self.propagator = Propagator::new(propagator);
+        self
     }
 
     /// Starts a new trace for each attempt at an event, with a link to its producer in place of a
@@ -72,16 +86,16 @@ impl Tracing {
 
     /// The outbound tower layer for one transport.
     pub fn producer(&self, transport: &DynTransport, identity: &Identity) -> ProducerLayer {
-        ProducerLayer(self.site(transport, identity))
+        ProducerLayer(self.source(transport, identity))
     }
 
     /// The inbound tower layer for one transport. It does the work of `MessageSpans` too.
     pub fn consumer(&self, transport: &DynTransport, identity: &Identity) -> ConsumerLayer {
-        ConsumerLayer(self.site(transport, identity))
+        ConsumerLayer(self.source(transport, identity))
     }
 
-    fn site(&self, transport: &DynTransport, identity: &Identity) -> Site {
-        Site {
+    fn source(&self, transport: &DynTransport, identity: &Identity) -> SpanSource {
+        SpanSource {
             tracing: self.clone(),
             system: transport.name(),
             service: identity.service.clone(),
@@ -101,13 +115,16 @@ where
 
 impl fmt::Debug for Tracing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tracing").field("links_events", &self.links_events).finish_non_exhaustive()
+        f.debug_struct("Tracing")
+            .field("propagator", &self.propagator)
+            .field("links_events", &self.links_events)
+            .finish_non_exhaustive()
     }
 }
 
-/// Where spans are made: one replica on one transport.
+/// Makes the spans of one replica on one transport.
 #[derive(Clone, Debug)]
-struct Site {
+struct SpanSource {
     tracing: Tracing,
     system: &'static str,
     service: SmolStr,
@@ -128,7 +145,7 @@ impl Operation {
     }
 }
 
-impl Site {
+impl SpanSource {
     fn start(&self, span: SpanBuilder, parent: &Context) -> Started {
         (self.tracing.start)(span, parent)
     }
@@ -153,6 +170,11 @@ impl Site {
         }
         attributes
     }
+}
+
+/// The ids of the span in `context`, if they are valid.
+fn span_ids(context: &Context) -> Option<SpanContext> {
+    is_in_a_trace(context).then(|| context.span().span_context().clone())
 }
 
 fn is_in_a_trace(context: &Context) -> bool {

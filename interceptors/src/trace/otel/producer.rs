@@ -13,14 +13,15 @@ use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use super::{
-    Operation, Site, Started, is_in_a_trace,
+    Operation, SpanSource, Started, is_in_a_trace,
+    propagation::Propagator,
     scope::{Ending, Scope},
-    w3c,
+    span_ids,
 };
 
 /// The outbound layer of [`Tracing`](super::Tracing).
 #[derive(Clone, Debug)]
-pub struct ProducerLayer(pub(super) Site);
+pub struct ProducerLayer(pub(super) SpanSource);
 
 impl<S> Layer<S> for ProducerLayer
 where
@@ -29,13 +30,13 @@ where
     type Service = Stack<Outbound>;
 
     fn layer(&self, inner: S) -> Stack<Outbound> {
-        let (site, inner) = (self.0.clone(), Stack::new(inner));
-        Stack::from_fn(move |message| send(&site, &inner, message))
+        let (source, inner) = (self.0.clone(), Stack::new(inner));
+        Stack::from_fn(move |message| send(&source, &inner, message))
     }
 }
 
 fn send(
-    site: &Site,
+    source: &SpanSource,
     inner: &Stack<Outbound>,
     mut message: Outbound,
 ) -> BoxFuture<'static, Result<Bytes>> {
@@ -45,28 +46,28 @@ fn send(
         _ => Operation { name: "publish", kind: "send", is_call: false },
     };
     let envelope = message.envelope_mut();
-    let parent = parent(&envelope.headers);
-    w3c::inject_baggage(&parent, &mut envelope.headers);
+    let propagator = &source.tracing.propagator;
+    let parent = parent(&envelope.headers, propagator);
     let span = SpanBuilder::from_name(operation.span_name(&envelope.subject));
-    match site.start(span.with_kind(SpanKind::Producer), &parent) {
+    match source.start(span.with_kind(SpanKind::Producer), &parent) {
         Started::Recording(context) => {
-            w3c::inject(context.span().span_context(), &mut envelope.headers);
-            context.span().set_attributes(site.attributes(operation, envelope));
+            propagator.inject(&context, &mut envelope.headers);
+            context.span().set_attributes(source.attributes(operation, envelope));
             let scope = Scope { context, log_span: Span::none(), ending: Ending::MarkAndEnd };
             scope.run(inner, message, Error::code)
         }
         Started::Dropped(ids) => {
             // A provider that has shut down makes no ids, and the trace goes on without it.
-            let parent = parent.span();
-            let ids = if ids.is_valid() { &ids } else { parent.span_context() };
-            w3c::inject(ids, &mut envelope.headers);
+            let context =
+                if ids.is_valid() { parent.with_remote_span_context(ids) } else { parent };
+            propagator.inject(&context, &mut envelope.headers);
             inner.run(message)
         }
     }
 }
 
 /// The current span, or else the one that the sender's own headers name.
-fn parent(headers: &Headers) -> Context {
+fn parent(headers: &Headers, propagator: &Propagator) -> Context {
     let current = Context::current();
     if is_in_a_trace(&current) {
         return current;
@@ -79,7 +80,7 @@ fn parent(headers: &Headers) -> Context {
         }
         return current.with_remote_span_context(entered.span().span_context().clone());
     }
-    match w3c::extract(headers) {
+    match span_ids(&propagator.extract(headers)) {
         Some(ids) => current.with_remote_span_context(ids),
         None => current,
     }

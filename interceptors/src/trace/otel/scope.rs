@@ -17,7 +17,7 @@ use tracing::Span;
 
 use crate::trace::logs::run_lazily;
 
-/// What is current while a message is under way.
+/// What is current while a message is in flight.
 pub(super) struct Scope {
     pub context: Context,
     pub log_span: Span,
@@ -31,6 +31,7 @@ pub(super) enum Ending {
     Nothing,
     /// It belongs to the log span, and ends with that.
     Mark,
+    /// It stands alone, so the scope must also end it.
     MarkAndEnd,
 }
 
