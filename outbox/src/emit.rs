@@ -13,7 +13,10 @@ use postroad_core::{Emit, Error, ErrorKind, MessageId, Result, SmolStr, Staged};
 use sqlx::{PgConnection, PgExecutor};
 use tokio::sync::watch;
 
-use crate::{headers, sql};
+use crate::{
+    database, headers,
+    sql::{LONGEST, sql},
+};
 
 /// Lets an emit join a transaction.
 pub trait EmitWithin {
@@ -92,7 +95,7 @@ impl OutboxEmit<'_> {
             .bind(time)
             .execute(self.transaction)
             .await
-            .map_err(sql::failed)?;
+            .map_err(database::failed)?;
         staged_count(&envelope.source).send_modify(|count| *count += 1);
         Ok(envelope.id)
     }
@@ -118,12 +121,13 @@ impl fmt::Debug for OutboxEmit<'_> {
 /// `true` means that it will not be sent. `false` means that no scheduled event has this id:
 /// the relay has taken it, or it never existed.
 pub async fn cancel(on: impl PgExecutor<'_>, id: &MessageId) -> Result<bool> {
-    let id = sql::only("id", Some(&id.to_string()));
-    let delete = format!("DELETE FROM postroad_outbox WHERE due_at IS NOT NULL AND {id}");
-    Ok(sql::execute(on, delete).await? > 0)
+    let id = id.to_string();
+    let delete = sql!("DELETE FROM postroad_outbox WHERE due_at IS NOT NULL AND id = {id}", id);
+    Ok(database::execute(on, delete).await? > 0)
 }
 
-/// How many events this process has written for `service`. Its relay reports that, and wakes on it.
+/// The count of events that this process has written for `service`. Its relay reports the count,
+/// and wakes when it rises.
 pub(crate) fn staged_count(service: &SmolStr) -> watch::Sender<u64> {
     static COUNTS: Mutex<BTreeMap<SmolStr, watch::Sender<u64>>> = Mutex::new(BTreeMap::new());
     COUNTS.lock().entry(service.clone()).or_default().clone()
@@ -139,14 +143,14 @@ pub(crate) fn check_id(id: &str) -> Result<()> {
 }
 
 fn seconds(duration: Duration) -> Result<f64> {
-    if duration > sql::LONGEST {
+    if duration > LONGEST {
         let rule = "an event cannot be scheduled for a thousand years ahead";
         return Err(Error::new(ErrorKind::InvalidConfig, rule));
     }
     Ok(duration.as_secs_f64())
 }
 
-/// The values of a text column and its `bytea` twin. Text is UTF-8 without NUL.
+/// The values of a text column and of the `bytea` column that stands in for it. Text is UTF-8 without NUL.
 fn text_or_bytes(value: &Option<Bytes>) -> (Option<&str>, Option<&[u8]>) {
     let bytes = value.as_deref();
     match bytes.map(str::from_utf8) {

@@ -4,6 +4,7 @@
 //! the [`Relay`]. A handler wrapped in [`Outbox::once`] applies each event once, in an [`Inbox`]
 //! transaction.
 
+mod database;
 mod emit;
 mod headers;
 mod inbox;

@@ -6,7 +6,11 @@ use postroad_core::{Client, Error, ErrorKind, MessageId, Outlet, Result, transpo
 use postroad_interceptors::{Endpoint, Handler};
 use sqlx::{ConnectOptions, Connection, PgPool, postgres::PgConnectOptions};
 
-use crate::{OutboxStatus, Relay, inbox, schema, sql, status};
+use crate::{
+    OutboxStatus, Relay, database, inbox, schema,
+    sql::{Sql, sql},
+    status,
+};
 
 /// The outbox and inbox of one database. It is cheap to clone.
 #[derive(Clone)]
@@ -25,8 +29,8 @@ impl Outbox {
     pub async fn connect(url: &str) -> Result<Self> {
         let options = parse(url.trim())?;
         // A pool would try again for half a minute, and then hide the cause.
-        let trial = async { options.connect().await?.close().await };
-        sql::in_time(async { trial.await.map_err(sql::failed) }).await?;
+        let first_connection = async { options.connect().await?.close().await };
+        database::in_time(async { first_connection.await.map_err(database::failed) }).await?;
         Ok(Self::new(PgPool::connect_lazy_with(options)))
     }
 
@@ -73,21 +77,22 @@ impl Outbox {
 
     /// Gives the parked rows of `service`, or of all, back to the relay. Returns their number.
     pub async fn retry(&self, service: Option<&str>) -> Result<u64> {
-        self.unpark(sql::only("service", service)).await
+        self.unpark(Sql::filter("service", service)).await
     }
 
     /// Gives one parked row back to the relay. Returns whether one had this id.
     pub async fn retry_one(&self, id: &MessageId) -> Result<bool> {
-        Ok(self.unpark(sql::only("id", Some(&id.to_string()))).await? > 0)
+        Ok(self.unpark(Sql::filter("id", Some(&id.to_string()))).await? > 0)
     }
 
-    async fn unpark(&self, condition: String) -> Result<u64> {
+    async fn unpark(&self, condition: Sql) -> Result<u64> {
         // The relay finds rows by the transaction that wrote them.
-        let update = format!(
+        let update = sql!(
             "UPDATE postroad_outbox SET parked_reason = NULL, txid = DEFAULT \
-             WHERE parked_reason IS NOT NULL AND {condition}"
+             WHERE parked_reason IS NOT NULL AND {condition}",
+            condition
         );
-        sql::execute(&self.pool, update).await
+        database::execute(&self.pool, update).await
     }
 }
 

@@ -1,136 +1,155 @@
-//! How this crate talks to PostgreSQL.
+//! SQL that cannot hold unescaped text.
 //!
-//! Outside a caller's transaction every query is one message of the simple protocol. sqlx prepares
-//! and runs a statement in two steps, which a transaction pooler may give to different servers, and
-//! a transaction of several steps would keep its locks while the process is frozen.
+//! Most of this crate's queries cannot use bind parameters: see [`database`](crate::database). So
+//! their values are written into the text. The [`sql!`] macro does that, and escapes every string.
 
-use std::{fmt, time::Duration};
+use std::{borrow::Cow, fmt, time::Duration};
 
-use parking_lot::Mutex;
-use postroad_core::{Error, ErrorKind, Result};
-use sqlx::{AssertSqlSafe, FromRow, PgConnection, PgExecutor, PgPool, postgres::PgRow};
-use tokio::{sync::Semaphore, time::timeout};
+use postroad_core::SmolStr;
 
 /// The condition of the rows that wait for the relay, as the index on them spells it.
-pub(crate) const READY: &str = "due_at IS NULL AND parked_reason IS NULL";
+pub(crate) const READY: Sql = Sql::fixed("due_at IS NULL AND parked_reason IS NULL");
 
 /// Begins a query that must use an index. A queue's statistics are always stale, and a plan that
 /// sorts the backlog for each batch takes quadratic time.
-pub(crate) const BY_INDEX: &str = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; \
-    SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;";
+pub(crate) const BY_INDEX: Sql = Sql::fixed(
+    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; \
+     SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;",
+);
 
 /// The longest delay or retention: a thousand years, well within PostgreSQL's timestamps.
 pub(crate) const LONGEST: Duration = Duration::from_secs(1000 * 365 * 24 * 3600);
 
-/// How long background work waits for a connection and an answer.
-pub(crate) const TIME_LIMIT: Duration = Duration::from_secs(15);
-
-/// Text as an SQL literal, whatever the server's `standard_conforming_strings`.
-pub(crate) struct Literal<'a>(pub &'a str);
-
-impl fmt::Display for Literal<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = self.0.replace('\\', r"\\").replace('\'', "''").replace('\0', "\u{fffd}");
-        write!(f, "E'{text}'")
-    }
-}
-
-/// A duration as an SQL interval.
-pub(crate) fn interval(duration: Duration) -> String {
-    format!("make_interval(secs => {})", duration.min(LONGEST).as_secs_f64())
-}
-
-/// The items with commas between them.
-pub(crate) fn list(items: impl IntoIterator<Item: fmt::Display>) -> impl fmt::Display {
-    let mut text = String::new();
-    for item in items {
-        let comma = if text.is_empty() { "" } else { "," };
-        let _ = fmt::write(&mut text, format_args!("{comma}{item}"));
-    }
-    text
-}
-
-/// The names as an SQL array.
-pub(crate) fn array<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
-    format!("ARRAY[{}]::text[]", list(names.into_iter().map(Literal)))
-}
-
-/// The condition that `column` has this value, which every row meets if there is none.
-pub(crate) fn only(column: &str, value: Option<&str>) -> String {
-    value.map_or("true".into(), |value| format!("{column} = {}", Literal(value)))
-}
-
-/// Runs `sql` and gives its rows. Text in it must have come through [`Literal`].
-pub(crate) async fn rows(on: impl PgExecutor<'_>, sql: String) -> Result<Vec<PgRow>> {
-    on.fetch_all(AssertSqlSafe(sql)).await.map_err(failed)
-}
-
-/// Runs `sql` and gives the number of rows that it changed.
-pub(crate) async fn execute(on: impl PgExecutor<'_>, sql: String) -> Result<u64> {
-    Ok(on.execute(AssertSqlSafe(sql)).await.map_err(failed)?.rows_affected())
-}
-
-/// Reads each row as a tuple.
-pub(crate) fn decode<T: for<'r> FromRow<'r, PgRow>>(rows: Vec<PgRow>) -> Result<Vec<T>> {
-    rows.iter().map(|row| T::from_row(row).map_err(failed)).collect()
-}
-
-/// The database's error, with its code in the extension `sqlstate`.
-pub(crate) fn failed(cause: sqlx::Error) -> Error {
-    const UNDEFINED_TABLE: &str = "42P01";
-    let Some(refusal) = cause.as_database_error() else {
-        return unavailable(&cause).with_source(cause);
+/// Makes [`Sql`] as `format!` makes a `String`, but writes each argument as [`ToSql`] says.
+///
+/// Every placeholder is named, and is listed after the template as `name` or `name = value`.
+macro_rules! sql {
+    ($template:literal $(, $name:ident $(= $value:expr)?)* $(,)?) => {
+        // `concat!` stops the template from capturing a variable by itself, which would not escape it.
+        $crate::sql::Sql::from_the_sql_macro(format_args!(
+            concat!($template)
+            $(, $name = $crate::sql::ToSql::to_sql(&$crate::sql::sql!(@value $name $($value)?)))*
+        ))
     };
-    let code = refusal.code().unwrap_or_default();
-    let fix = if code == UNDEFINED_TABLE { "; run `postroad outbox migrate`" } else { "" };
-    unavailable(format_args!("{}{fix}", refusal.message()))
-        .with_extensions([("sqlstate".into(), code.into())])
-        .with_source(cause)
+    (@value $name:ident) => { $name };
+    (@value $name:ident $value:expr) => { $value };
 }
+pub(crate) use sql;
 
-fn unavailable(cause: impl fmt::Display) -> Error {
-    Error::new(ErrorKind::Unavailable, format_args!("PostgreSQL: {cause}"))
-}
+/// A query, or a part of one. All of its text is either in the source code or escaped.
+#[derive(Clone, Debug)]
+pub(crate) struct Sql(Cow<'static, str>);
 
-/// Fails `work` if the database takes longer than [`TIME_LIMIT`].
-pub(crate) async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let late = |_| unavailable(format_args!("no connection or no answer within {TIME_LIMIT:?}"));
-    timeout(TIME_LIMIT, work).await.map_err(late)?
-}
-
-/// Connections for background work. They are made by the app's pool, so that its hooks apply, but
-/// taken out of it, so that handlers and the relay never wait for each other.
-pub(crate) struct Connections {
-    pool: PgPool,
-    idle: Mutex<Vec<PgConnection>>,
-    permits: Semaphore,
-}
-
-impl Connections {
-    pub fn new(pool: PgPool, most: usize) -> Self {
-        Self { pool, idle: Mutex::default(), permits: Semaphore::new(most) }
+impl Sql {
+    /// SQL that stands in the source code as it is.
+    pub const fn fixed(text: &'static str) -> Self {
+        Self(Cow::Borrowed(text))
     }
 
-    /// Runs `sql` within the time limit. A connection is used again only after a whole answer.
-    pub async fn rows(&self, sql: String) -> Result<Vec<PgRow>> {
-        let answer = in_time(async {
-            let _permit = self.permits.acquire().await;
-            let idle = self.idle.lock().pop();
-            let mut connection = match idle {
-                Some(connection) => connection,
-                None => self.pool.acquire().await.map_err(failed)?.detach(),
-            };
-            let rows = rows(&mut connection, sql).await?;
-            self.idle.lock().push(connection);
-            Ok(rows)
-        });
-        // What broke one connection has most likely broken the others.
-        answer.await.inspect_err(|_| self.idle.lock().clear())
+    /// Only [`sql!`] may call this, since it has escaped the arguments.
+    pub fn from_the_sql_macro(text: fmt::Arguments<'_>) -> Self {
+        Self(text.to_string().into())
     }
 
-    /// Says goodbye on each connection, which spares the server's log a complaint.
-    pub async fn close(&self) {
-        let idle = std::mem::take(&mut *self.idle.lock());
-        futures::future::join_all(idle.into_iter().map(sqlx::Connection::close)).await;
+    /// The `items` with `separator` between them.
+    pub fn join(separator: &'static str, items: impl IntoIterator<Item: ToSql>) -> Self {
+        let items: Vec<_> = items.into_iter().map(|item| item.to_sql().0).collect();
+        Self(items.join(separator).into())
+    }
+
+    /// The `texts` as an array.
+    pub fn text_array<'a>(texts: impl IntoIterator<Item = &'a str>) -> Self {
+        sql!("ARRAY[{texts}]::text[]", texts = Self::join(",", texts))
+    }
+
+    /// The condition that `column` has this value, which every row meets if there is none.
+    pub fn filter(column: &'static str, value: Option<&str>) -> Self {
+        match value {
+            Some(value) => sql!("{column} = {value}", column = Self::fixed(column), value),
+            None => Self::fixed("true"),
+        }
+    }
+}
+
+impl fmt::Display for Sql {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// A value that can be written into [`Sql`].
+pub(crate) trait ToSql {
+    fn to_sql(&self) -> Sql;
+}
+
+impl ToSql for Sql {
+    fn to_sql(&self) -> Sql {
+        self.clone()
+    }
+}
+
+/// Text becomes a literal that means the same whatever the server's `standard_conforming_strings`.
+/// PostgreSQL's text cannot hold NUL, so that becomes the replacement character.
+impl ToSql for str {
+    fn to_sql(&self) -> Sql {
+        let text = self.replace('\\', r"\\").replace('\'', "''").replace('\0', "\u{fffd}");
+        Sql(format!("E'{text}'").into())
+    }
+}
+
+impl ToSql for String {
+    fn to_sql(&self) -> Sql {
+        self.as_str().to_sql()
+    }
+}
+
+impl ToSql for SmolStr {
+    fn to_sql(&self) -> Sql {
+        self.as_str().to_sql()
+    }
+}
+
+/// A duration becomes an interval of at most [`LONGEST`].
+impl ToSql for Duration {
+    fn to_sql(&self) -> Sql {
+        Sql(format!("make_interval(secs => {})", LONGEST.min(*self).as_secs_f64()).into())
+    }
+}
+
+impl<T: ToSql + ?Sized> ToSql for &T {
+    fn to_sql(&self) -> Sql {
+        T::to_sql(self)
+    }
+}
+
+macro_rules! integers_to_sql {
+    ($($integer:ty),*) => {$(
+        impl ToSql for $integer {
+            fn to_sql(&self) -> Sql {
+                Sql(self.to_string().into())
+            }
+        }
+    )*};
+}
+integers_to_sql!(i64, u64, u128, usize);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_is_escaped_once_wherever_it_enters() {
+        let name = "a'\\\0{name}";
+        let escaped = "E'a''\\\\\u{fffd}{name}'";
+        assert_eq!(sql!("SELECT {name}", name).to_string(), format!("SELECT {escaped}"));
+
+        let query = sql!(
+            "{names} WHERE {filter} LIMIT {limit}",
+            names = Sql::text_array([name, ""]),
+            filter = Sql::filter("id", Some(name)),
+            limit = 5_usize,
+        );
+        let expected = format!("ARRAY[{escaped},E'']::text[] WHERE id = {escaped} LIMIT 5");
+        assert_eq!(query.to_string(), expected);
     }
 }

@@ -5,13 +5,14 @@ use postroad_core::{Envelope, Error, ErrorKind, Headers, Outlet, Result, Subject
 use sqlx::{Decode, Postgres, Row as _, postgres::PgRow};
 
 use super::{
-    news::{Lane, Snapshot, Span},
+    selection::{Queue, SeqRange, Snapshot},
     sequence,
 };
 use crate::{
+    database::{self, Connections},
     emit::check_id,
     headers,
-    sql::{self, BY_INDEX, Connections, Literal},
+    sql::{BY_INDEX, Sql, sql},
 };
 
 const MAX_ROWS: usize = 2000;
@@ -28,26 +29,29 @@ const CONTENT: [&str; 8] =
 
 pub(super) struct Row {
     pub seq: i64,
-    /// The event, or why the row is none.
+    /// The event, or why the row does not make one.
     pub event: Result<Envelope>,
 }
 
-/// Reads the first rows of `span` that were committed by `snapshot`. It takes no lock.
+/// Reads the first rows of `range` that were committed by `snapshot`. It takes no lock.
+///
+/// The first query leaves out the content of large rows. A second fetches those that fit the batch.
 pub(super) async fn read(
-    database: &Connections,
-    lane: &Lane,
+    connections: &Connections,
+    queue: &Queue,
     outlet: &Outlet,
-    span: Span,
+    range: SeqRange,
     snapshot: &Snapshot,
 ) -> Result<Vec<Row>> {
     let limit = outlet.identity().settings.max_message_size;
     let largest = limit + ROW_OVERHEAD;
     let (mut rows, large) = loop {
-        let waiting = format!("{} AND {}", lane.rows(span), snapshot.rows());
-        let mut rows = select(database, &waiting, SMALL_ROW).await?;
-        // From here on a row is known by its `seq` alone, so a twin would be deleted unsent.
+        let waiting = committed_in(queue, range, snapshot);
+        let mut rows = select(connections, &waiting, SMALL_ROW).await?;
+        // From here on a row is known by its `seq` alone, so another row with the same
+        // `seq` would be deleted unsent.
         if rows.windows(2).any(|pair| pair[0].seq == pair[1].seq) {
-            sequence::renumber(database, lane).await?;
+            sequence::renumber(connections, queue).await?;
             return Ok(Vec::new());
         }
         rows.truncate(MAX_ROWS);
@@ -59,9 +63,9 @@ pub(super) async fn read(
         });
         let is_large = |row: &&Selected| (SMALL_ROW + 1..=largest).contains(&row.size);
         let seqs = rows.iter().filter(is_large).map(|row| row.seq);
-        let Some(those) = exactly(lane, snapshot, seqs.clone()) else { break (rows, Vec::new()) };
-        let large = select(database, &those, largest).await?;
-        // Unless another relay has taken some meanwhile.
+        let Some(those) = exactly(queue, snapshot, seqs.clone()) else { break (rows, Vec::new()) };
+        let large = select(connections, &those, largest).await?;
+        // Fewer come back if another relay has taken some meanwhile. Then the batch is read again.
         if large.len() == seqs.count() {
             break (rows, large);
         }
@@ -71,14 +75,14 @@ pub(super) async fn read(
             rows[place] = whole;
         }
     }
-    let sendable = check_name("service name", &lane.service);
+    let sendable = check_name("service name", &queue.service);
     let rows = rows.into_iter().map(|Selected { seq, size, columns }| {
         let event = sendable.clone().and_then(|()| {
             if size > largest {
                 let fault = format_args!("the row has {size} bytes; the limit is {limit}");
                 return Err(Error::new(ErrorKind::TooLarge, fault));
             }
-            envelope(&columns, &lane.service)
+            envelope(&columns, &queue.service)
         });
         Row { seq, event }
     });
@@ -91,23 +95,35 @@ struct Selected {
     columns: PgRow,
 }
 
-/// The first rows that meet `condition`: a batch, and one more that could be a twin of its last.
+/// The first rows that meet `condition`: a batch, and one more that shows a repeated `seq`.
 /// The content of those above `largest` stays on the server.
-async fn select(database: &Connections, condition: &str, largest: usize) -> Result<Vec<Selected>> {
+async fn select(
+    connections: &Connections,
+    condition: &Sql,
+    largest: usize,
+) -> Result<Vec<Selected>> {
+    let columns = CONTENT.map(Sql::fixed);
     // `octet_length` does not load a large value.
-    let size = CONTENT.map(|column| format!("coalesce(octet_length({column}), 0)")).join(" + ");
-    let content = CONTENT.map(|column| format!("CASE WHEN size <= {largest} THEN {column} END"));
-    let select = format!(
+    let sizes = columns.iter().map(|column| sql!("coalesce(octet_length({column}), 0)", column));
+    let content = columns
+        .iter()
+        .map(|column| sql!("CASE WHEN size <= {largest} THEN {column} END", largest, column));
+    let select = sql!(
         "{BY_INDEX} SET LOCAL bytea_output = hex;
-         SELECT {}, seq, size, least(greatest(date_part('epoch', created_at) * 1000, 0), 9e15)::bigint
+         SELECT {content}, seq, size,
+             least(greatest(date_part('epoch', created_at) * 1000, 0), 9e15)::bigint
          FROM (
-             SELECT {}, seq, created_at, {size} AS size FROM postroad_outbox
+             SELECT {columns}, seq, created_at, {size} AS size FROM postroad_outbox
              WHERE {condition} ORDER BY seq LIMIT {MAX_ROWS} + 1
          ) AS first ORDER BY seq",
-        sql::list(content),
-        sql::list(CONTENT),
+        BY_INDEX,
+        MAX_ROWS,
+        condition,
+        content = Sql::join(",", content),
+        columns = Sql::join(",", &columns),
+        size = Sql::join(" + ", sizes),
     );
-    let rows = database.rows(select).await?.into_iter().map(|columns| {
+    let rows = connections.rows(select).await?.into_iter().map(|columns| {
         let size = get::<i32>(&columns, 9)?.unsigned_abs() as usize;
         Ok(Selected { seq: get(&columns, 8)?, size, columns })
     });
@@ -145,49 +161,63 @@ fn text_or_bytes(row: &PgRow, column: usize) -> Result<Option<Bytes>> {
 }
 
 fn get<'r, T: Decode<'r, Postgres>>(row: &'r PgRow, column: usize) -> Result<T> {
-    row.try_get_unchecked(column).map_err(sql::failed)
+    row.try_get_unchecked(column).map_err(database::failed)
 }
 
 /// Deletes the rows that were sent, and parks those that never can be.
 pub(super) async fn settle(
-    database: &Connections,
-    lane: &Lane,
+    connections: &Connections,
+    queue: &Queue,
     snapshot: &Snapshot,
     sent: impl Iterator<Item = i64> + Clone,
     parked: &[(i64, Error)],
 ) -> Result<()> {
-    let mut changes = String::new();
-    if let Some(rows) = exactly(lane, snapshot, sent) {
-        changes += &format!("DELETE FROM postroad_outbox WHERE {rows};");
+    let mut changes = Vec::new();
+    if let Some(rows) = exactly(queue, snapshot, sent) {
+        changes.push(sql!("DELETE FROM postroad_outbox WHERE {rows}", rows));
     }
-    if let Some(rows) = exactly(lane, snapshot, parked.iter().map(|(seq, _)| *seq)) {
+    if let Some(rows) = exactly(queue, snapshot, parked.iter().map(|(seq, _)| *seq)) {
         let reason = |(seq, error): &(i64, Error)| {
-            format!("WHEN {seq} THEN {} ", Literal(&error.to_string()))
+            sql!("WHEN {seq} THEN {reason}", seq, reason = error.to_string())
         };
-        let reasons: String = parked.iter().map(reason).collect();
-        changes += &format!(
-            "UPDATE postroad_outbox SET parked_reason = CASE seq {reasons} END WHERE {rows};"
-        );
+        let reasons = Sql::join(" ", parked.iter().map(reason));
+        changes.push(sql!(
+            "UPDATE postroad_outbox SET parked_reason = CASE seq {reasons} END WHERE {rows}",
+            reasons,
+            rows
+        ));
     }
     if !changes.is_empty() {
         // A crash that undoes this costs only duplicates, so it need not wait for the disk.
-        database.rows(format!("{BY_INDEX} SET LOCAL synchronous_commit = off; {changes}")).await?;
+        let changes = Sql::join("; ", changes);
+        let query =
+            sql!("{BY_INDEX} SET LOCAL synchronous_commit = off; {changes}", BY_INDEX, changes);
+        connections.rows(query).await?;
     }
     Ok(())
 }
 
+/// The condition of the ready rows in `range` that were committed by `snapshot`.
+fn committed_in(queue: &Queue, range: SeqRange, snapshot: &Snapshot) -> Sql {
+    sql!("{ready} AND {committed}", ready = queue.rows(range), committed = snapshot.rows())
+}
+
 /// The condition of just these rows, of those that were committed by `snapshot`.
 fn exactly(
-    lane: &Lane,
+    queue: &Queue,
     snapshot: &Snapshot,
     seqs: impl Iterator<Item = i64> + Clone,
-) -> Option<String> {
-    let span = Span { first: seqs.clone().min()?, last: seqs.clone().max()? };
-    let rows = format!("{} AND {}", lane.rows(span), snapshot.rows());
-    let has_no_gap = seqs.clone().count() as u64 > span.last.abs_diff(span.first);
+) -> Option<Sql> {
+    let range = SeqRange { first: seqs.clone().min()?, last: seqs.clone().max()? };
+    let rows = committed_in(queue, range, snapshot);
+    let has_no_gap = seqs.clone().count() as u64 > range.last.abs_diff(range.first);
     if has_no_gap {
         return Some(rows);
     }
-    // The `+ 0` makes it one scan of the index, not one for each.
-    Some(format!("{rows} AND seq + 0 = ANY ('{{{}}}'::bigint[])", sql::list(seqs)))
+    // The `+ 0` makes PostgreSQL scan the index once, and not once for each value.
+    Some(sql!(
+        "{rows} AND seq + 0 = ANY ('{{{seqs}}}'::bigint[])",
+        rows,
+        seqs = Sql::join(",", seqs)
+    ))
 }

@@ -1,17 +1,19 @@
 //! Moving committed rows to their brokers.
 //!
-//! The [`Dispatcher`] holds the [`leases`], asks for [`news`] of committed rows, and starts a
-//! [`pass`] over each service's rows for each transport. A pass reads, [`publish`]es and deletes
-//! them a [`batch`] at a time, and sets [`aside`] those that the broker keeps refusing.
+//! The rows of one service for one transport form a queue. The [`MainLoop`] holds the queues'
+//! [`leases`], finds newly committed rows with its [`poller`], and starts a [`pass`] over each queue
+//! that has some. A pass reads, [`publish`]es and deletes the rows a [`batch`] at a time. Rows that
+//! the broker keeps refusing are [`deferred`].
 
-mod aside;
 mod batch;
-mod dispatcher;
-mod figures;
+mod deferred;
 mod leases;
-mod news;
+mod main_loop;
+mod metrics;
 mod pass;
+mod poller;
 mod publish;
+mod selection;
 mod sequence;
 
 use std::{fmt, sync::Arc, time::Duration};
@@ -21,9 +23,9 @@ use postroad_core::{Backoff, Client, Component, Measurement, Outlet, Result, asy
 use sqlx::PgPool;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use crate::{emit::staged_count, outbox::identity, schema, sql::Connections};
-use dispatcher::Dispatcher;
-use figures::Figures;
+use crate::{database::Connections, emit::staged_count, outbox::identity, schema};
+use main_loop::MainLoop;
+use metrics::RelayMetrics;
 
 /// The waits after failures of the database or a broker.
 const RETRY: Backoff =
@@ -46,7 +48,7 @@ pub struct Relay {
 struct Running {
     shared: Arc<Shared>,
     stop: CancellationToken,
-    /// `None` once a stop has begun.
+    /// This is `None` once a stop has begun.
     task: Option<AbortOnDropHandle<()>>,
 }
 
@@ -55,10 +57,10 @@ struct Shared {
     client: Client,
     /// The one service whose rows are relayed; `None` for all.
     service: Option<String>,
-    /// For passes and counting. The dispatcher has a connection of its own.
+    /// The connections for passes and counting. The main loop has one of its own.
     connections: Connections,
-    figures: Figures,
-    /// Ends the wait for brokers, at the end of a stop.
+    metrics: RelayMetrics,
+    /// This is cancelled at the end of a stop, to give up waiting for the brokers.
     abandon: CancellationToken,
 }
 
@@ -92,16 +94,16 @@ impl Component for Relay {
             client: client.clone(),
             service: (!self.all_services).then(|| identity.service.to_string()),
             connections: Connections::new(self.pool.clone(), 2),
-            figures: Figures::new(staged_count(&identity.service).subscribe()),
+            metrics: RelayMetrics::new(staged_count(&identity.service).subscribe()),
             abandon: CancellationToken::new(),
         });
-        let dispatcher = Dispatcher::new(Arc::clone(&shared), self.pool.clone(), identity);
+        let main_loop = MainLoop::new(Arc::clone(&shared), self.pool.clone(), identity);
         let stop = CancellationToken::new();
         let task = tokio::spawn(identity.supervisor.watch("the outbox's relay", {
             let (shared, stop) = (Arc::clone(&shared), stop.clone());
             async move {
-                let counting = stop.run_until_cancelled(figures::keep_counting(&shared));
-                tokio::join!(dispatcher.run(&stop), counting);
+                let counting = stop.run_until_cancelled(metrics::keep_counting(&shared));
+                tokio::join!(main_loop.run(&stop), counting);
                 shared.connections.close().await;
             }
         }));
@@ -124,7 +126,7 @@ impl Component for Relay {
 
     fn measurements(&self) -> Vec<Measurement> {
         let running = self.running.lock();
-        running.as_ref().map(|running| running.shared.figures.measurements()).unwrap_or_default()
+        running.as_ref().map(|running| running.shared.metrics.measurements()).unwrap_or_default()
     }
 }
 

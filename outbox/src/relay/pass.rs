@@ -1,4 +1,4 @@
-//! One run over a lane's rows.
+//! One run over a queue's rows.
 
 use std::{
     collections::BTreeMap,
@@ -9,33 +9,33 @@ use postroad_core::{MessageId, Outlet, Result};
 
 use super::{
     Shared,
-    aside::Aside,
     batch::{self, Row},
-    leases::Term,
-    news::{Lane, Snapshot, Span},
+    deferred::Deferred,
+    leases::LeaseExpiry,
     publish::{Outcome, publish},
+    selection::{Queue, SeqRange, Snapshot},
 };
 
-/// After this many batches, other lanes get their turn.
+/// After this many batches, other queues get their turn.
 const MAX_BATCHES: usize = 50;
 
-/// Sends a lane's rows as they were at one moment.
+/// Sends a queue's rows as they were at one moment.
 ///
-/// Rows that were committed later wait for the next pass, even inside the span: a row before them
+/// Rows that were committed later wait for the next pass, even inside the range: a row before them
 /// with the same key may be outside it.
 pub(super) struct Pass {
     pub shared: Arc<Shared>,
-    pub lane: Lane,
+    pub queue: Queue,
     pub outlet: Outlet,
     pub snapshot: Snapshot,
-    pub term: Term,
+    pub expiry: LeaseExpiry,
     /// Where rows may still wait.
-    pub left: Option<Span>,
+    pub left: Option<SeqRange>,
     /// Rows that were sent but could not be deleted. They are not sent again.
     pub confirmed: BTreeMap<i64, MessageId>,
-    pub aside: Aside,
-    /// Earlier passes have failed, so a refusal is more than a moment's.
-    pub may_set_aside: bool,
+    pub deferred: Deferred,
+    /// Whether earlier passes have failed too, which shows that a refusal is lasting.
+    pub may_defer: bool,
 }
 
 impl Pass {
@@ -48,73 +48,77 @@ impl Pass {
                 self.left = None;
                 break;
             };
-            let rest = self.left.and_then(|span| span.after(last));
-            let database = async {
-                let next = self.read(rest.filter(|_| batches_left > 0));
+            let rest = self.left.and_then(|range| range.after(last));
+            let queries = async {
+                let next = self.read(if batches_left > 0 { rest } else { None });
                 let (settled, next) = tokio::join!(self.settle(&unsettled), next);
                 settled.and(next)
             };
-            let (mut outcome, next) = tokio::join!(self.publish(rows), database);
-            self.set_aside(&mut outcome).await;
+            let (mut outcome, next) = tokio::join!(self.publish(rows), queries);
+            self.defer_refused(&mut outcome).await;
             let first_left = outcome.left.first().map(|(seq, _)| *seq);
             let before = std::mem::replace(&mut unsettled, outcome);
-            rows = next.inspect_err(|_| self.keep([&before, &unsettled]))?;
-            self.left =
-                first_left.zip(self.left).map(|(first, span)| Span { first, ..span }).or(rest);
+            rows = next.inspect_err(|_| self.leave_for_next_pass([&before, &unsettled]))?;
+            self.left = first_left
+                .zip(self.left)
+                .map(|(first, range)| SeqRange { first, ..range })
+                .or(rest);
             if first_left.is_some() {
                 break;
             }
         }
-        self.settle(&unsettled).await.inspect_err(|_| self.keep([&unsettled]))?;
-        self.confirmed.retain(|seq, _| self.left.is_some_and(|span| *seq >= span.first));
+        self.settle(&unsettled).await.inspect_err(|_| self.leave_for_next_pass([&unsettled]))?;
+        self.confirmed.retain(|seq, _| self.left.is_some_and(|range| *seq >= range.first));
         unsettled.failures.pop().map_or(Ok(()), Err)
     }
 
-    /// Lets the pass go on past refused rows, unless the whole broker is down.
-    async fn set_aside(&mut self, outcome: &mut Outcome) {
-        self.aside.add(&outcome.held_back);
-        if !self.may_set_aside || outcome.failures.is_empty() {
+    /// Defers refused rows so that the pass can go on, unless the whole broker is down.
+    async fn defer_refused(&mut self, outcome: &mut Outcome) {
+        self.deferred.add(&outcome.held_back);
+        if !self.may_defer || outcome.failures.is_empty() {
             return;
         }
         let probe = self.shared.abandon.run_until_cancelled(self.outlet.transport().probe());
         if !outcome.sent.is_empty() || matches!(probe.await, Some(Ok(()))) {
-            self.aside.add(&std::mem::take(&mut outcome.left));
-            self.aside.note_refused_subjects(&outcome.answers);
+            self.deferred.add(&std::mem::take(&mut outcome.left));
+            self.deferred.defer_refused_subjects(&outcome.answers);
             outcome.failures.clear();
         }
     }
 
     /// Leaves rows that the database did not settle to the next pass.
-    fn keep<'a>(&mut self, outcomes: impl IntoIterator<Item = &'a Outcome>) {
+    fn leave_for_next_pass<'a>(&mut self, outcomes: impl IntoIterator<Item = &'a Outcome>) {
         for Outcome { sent, parked, .. } in outcomes {
             self.confirmed.extend(sent.iter().cloned());
             for seq in sent.iter().map(|row| row.0).chain(parked.iter().map(|row| row.0)) {
-                self.left = Some(Span { first: seq, last: seq }.cover(self.left));
+                self.left = Some(SeqRange { first: seq, last: seq }.cover(self.left));
             }
         }
     }
 
-    async fn read(&self, span: Option<Span>) -> Result<Vec<Row>> {
-        let Some(span) = span else { return Ok(Vec::new()) };
-        batch::read(&self.shared.connections, &self.lane, &self.outlet, span, &self.snapshot).await
+    async fn read(&self, range: Option<SeqRange>) -> Result<Vec<Row>> {
+        let Some(range) = range else { return Ok(Vec::new()) };
+        batch::read(&self.shared.connections, &self.queue, &self.outlet, range, &self.snapshot)
+            .await
     }
 
     async fn publish(&self, rows: Vec<Row>) -> Outcome {
-        let Shared { figures, abandon, .. } = &*self.shared;
-        figures.claimed.fetch_add(rows.len(), Relaxed);
+        let Shared { metrics, abandon, .. } = &*self.shared;
+        metrics.claimed.fetch_add(rows.len(), Relaxed);
         let outcome =
-            publish(&self.outlet, rows, &self.confirmed, &self.aside, &self.term, abandon).await;
+            publish(&self.outlet, rows, &self.confirmed, &self.deferred, &self.expiry, abandon)
+                .await;
         let is_new = |(seq, _): &&(i64, MessageId)| !self.confirmed.contains_key(seq);
-        figures.published.fetch_add(outcome.sent.iter().filter(is_new).count(), Relaxed);
-        figures.publish_failed.fetch_add(outcome.failures.len() + outcome.parked.len(), Relaxed);
+        metrics.published.fetch_add(outcome.sent.iter().filter(is_new).count(), Relaxed);
+        metrics.publish_failed.fetch_add(outcome.failures.len() + outcome.parked.len(), Relaxed);
         outcome
     }
 
     async fn settle(&self, Outcome { sent, parked, .. }: &Outcome) -> Result<()> {
         let sent = sent.iter().map(|(seq, _)| *seq);
-        batch::settle(&self.shared.connections, &self.lane, &self.snapshot, sent, parked).await?;
+        batch::settle(&self.shared.connections, &self.queue, &self.snapshot, sent, parked).await?;
         if let Some((_, reason)) = parked.first() {
-            let (service, rows) = (&self.lane.service, parked.len());
+            let (service, rows) = (&self.queue.service, parked.len());
             tracing::error!(service, rows, "parked rows of the outbox, the first for {reason}");
         }
         Ok(())

@@ -12,9 +12,9 @@ use postroad_core::{Envelope, Error, ErrorKind, MessageId, Outlet};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    aside::{Aside, Marks},
     batch::Row,
-    leases::Term,
+    deferred::{Deferred, RowHashes},
+    leases::LeaseExpiry,
 };
 
 /// What became of a batch's rows.
@@ -22,27 +22,27 @@ use super::{
 pub(super) struct Outcome {
     pub sent: Vec<(i64, MessageId)>,
     pub parked: Vec<(i64, Error)>,
-    /// Rows that must wait with those set aside.
-    pub held_back: Vec<(i64, Marks)>,
+    /// Rows that must wait with the deferred ones.
+    pub held_back: Vec<(i64, RowHashes)>,
     /// The other rows that are neither sent nor parked, in order.
-    pub left: Vec<(i64, Marks)>,
-    /// For each row that was offered, the mark of its subject and whether the broker took it.
+    pub left: Vec<(i64, RowHashes)>,
+    /// For each row that was offered, the hash of its subject and whether the broker took it.
     pub answers: Vec<(usize, bool)>,
     /// The errors that another try may not meet.
     pub failures: Vec<Error>,
 }
 
-/// Sends `rows`, apart from those in `confirmed`, until `term` ends or `abandon` is cancelled.
+/// Sends `rows`, apart from those in `confirmed`, until `expiry` passes or `abandon` is cancelled.
 pub(super) async fn publish(
     outlet: &Outlet,
     rows: Vec<Row>,
     confirmed: &BTreeMap<i64, MessageId>,
-    aside: &Aside,
-    term: &Term,
+    deferred: &Deferred,
+    expiry: &LeaseExpiry,
     abandon: &CancellationToken,
 ) -> Outcome {
     let mut outcome = Outcome::default();
-    let mut queue = Vec::with_capacity(rows.len());
+    let mut batch = Vec::with_capacity(rows.len());
     let mut held_keys = HashSet::default();
     for Row { seq, event } in rows {
         match event {
@@ -50,59 +50,68 @@ pub(super) async fn publish(
                 outcome.sent.push((seq, event.id));
             }
             Ok(event) => {
-                let marks = aside.marks(&event);
-                if aside.holds_back(marks) || marks.key.is_some_and(|key| held_keys.contains(&key))
+                let hashes = deferred.hashes(&event);
+                if deferred.holds_back(hashes)
+                    || hashes.key.is_some_and(|key| held_keys.contains(&key))
                 {
-                    held_keys.extend(marks.key);
-                    outcome.held_back.push((seq, marks));
+                    held_keys.extend(hashes.key);
+                    outcome.held_back.push((seq, hashes));
                 } else {
-                    queue.push(Queued::new(seq, marks, event));
+                    batch.push(BatchRow::new(seq, hashes, event));
                 }
             }
             Err(error) => outcome.parked.push((seq, error)),
         }
     }
-    abandon.run_until_cancelled(send(outlet, &mut queue, term, &mut outcome)).await;
+    abandon.run_until_cancelled(send(outlet, &mut batch, expiry, &mut outcome)).await;
     outcome.left =
-        queue.iter().filter(|row| !row.is_settled).map(|row| (row.seq, row.marks)).collect();
+        batch.iter().filter(|row| !row.is_settled).map(|row| (row.seq, row.hashes)).collect();
     outcome
 }
 
-struct Queued {
+struct BatchRow {
     seq: i64,
-    marks: Marks,
+    hashes: RowHashes,
     id: MessageId,
-    /// `None` once it is under way.
+    /// This is `None` once the event has been given to the transport.
     event: Option<Envelope>,
-    /// The place in the queue of the next row with the same key.
-    follower: Option<usize>,
+    /// The place in the batch of the next row with the same key.
+    next_of_key: Option<usize>,
     is_settled: bool,
 }
 
-impl Queued {
-    fn new(seq: i64, marks: Marks, event: Envelope) -> Self {
+impl BatchRow {
+    fn new(seq: i64, hashes: RowHashes, event: Envelope) -> Self {
         Self {
             seq,
-            marks,
+            hashes,
             id: event.id.clone(),
             event: Some(event),
-            follower: None,
+            next_of_key: None,
             is_settled: false,
         }
     }
 }
 
-async fn send(outlet: &Outlet, queue: &mut [Queued], term: &Term, outcome: &mut Outcome) {
-    let start = |place: usize, queue: &mut [Queued]| {
-        let event = queue[place].event.take().filter(|_| term.is_running())?;
+async fn send(
+    outlet: &Outlet,
+    batch: &mut [BatchRow],
+    expiry: &LeaseExpiry,
+    outcome: &mut Outcome,
+) {
+    let start = |place: usize, batch: &mut [BatchRow]| {
+        if expiry.has_passed() {
+            return None;
+        }
+        let event = batch[place].event.take()?;
         Some(async move { (place, outlet.emit(event).await) })
     };
-    let leaders = link_keys(queue);
-    let mut under_way: FuturesUnordered<_> =
-        leaders.into_iter().filter_map(|place| start(place, queue)).collect();
-    while let Some((place, result)) = under_way.next().await {
-        let row = &mut queue[place];
-        outcome.answers.push((row.marks.subject, result.is_ok()));
+    let first_of_keys = link_keys(batch);
+    let mut in_flight: FuturesUnordered<_> =
+        first_of_keys.into_iter().filter_map(|place| start(place, batch)).collect();
+    while let Some((place, result)) = in_flight.next().await {
+        let row = &mut batch[place];
+        outcome.answers.push((row.hashes.subject, result.is_ok()));
         match result {
             Ok(()) => outcome.sent.push((row.seq, row.id.clone())),
             Err(error) if is_the_rows_fault(&error) => outcome.parked.push((row.seq, error)),
@@ -112,23 +121,23 @@ async fn send(outlet: &Outlet, queue: &mut [Queued], term: &Term, outcome: &mut 
             }
         }
         row.is_settled = true;
-        let follower = row.follower;
-        under_way.extend(follower.and_then(|place| start(place, queue)));
+        let next_of_key = row.next_of_key;
+        in_flight.extend(next_of_key.and_then(|place| start(place, batch)));
     }
 }
 
-/// Links each row to its follower, and returns the places of the rows that follow none.
-fn link_keys(queue: &mut [Queued]) -> Vec<usize> {
-    let mut leaders = Vec::new();
+/// Links each row to the next of its key, and returns the places of the rows that can go first.
+fn link_keys(batch: &mut [BatchRow]) -> Vec<usize> {
+    let mut first_of_keys = Vec::new();
     let mut latest = HashMap::default();
-    for (place, Queued { event, follower, .. }) in queue.iter_mut().enumerate() {
+    for (place, BatchRow { event, next_of_key, .. }) in batch.iter_mut().enumerate() {
         let key = event.as_ref().and_then(|event| event.key.as_deref());
-        match key.and_then(|key| latest.insert(key, follower)) {
+        match key.and_then(|key| latest.insert(key, next_of_key)) {
             Some(previous) => *previous = Some(place),
-            None => leaders.push(place),
+            None => first_of_keys.push(place),
         }
     }
-    leaders
+    first_of_keys
 }
 
 fn is_the_rows_fault(error: &Error) -> bool {

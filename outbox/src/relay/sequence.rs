@@ -1,79 +1,91 @@
-//! Mending the order of rows whose sequence has gone back.
+//! Repairing the order of rows whose sequence has gone back.
 //!
 //! Rows are sent in the order of `seq`. Logical replication and some restores copy the rows but not
 //! the sequence, so new rows then get values below those of older ones, or the same.
 
 use postroad_core::{Error, Result};
 
-use super::news::{Lane, Span};
-use crate::sql::{BY_INDEX, Connections, Literal};
+use super::selection::{Queue, SeqRange};
+use crate::{
+    database::Connections,
+    sql::{BY_INDEX, Sql, sql},
+};
 
-/// Bounds the time of the search for repeated values under a very large backlog.
-const MOST_ROWS_SEARCHED: usize = 1_000_000;
+/// The search for repeated values stops after this many rows, so that it is quick on any backlog.
+const MAX_ROWS_SEARCHED: usize = 1_000_000;
 
-const EVERY_VALUE: Span = Span { first: i64::MIN + 1, last: i64::MAX };
+const EVERY_VALUE: SeqRange = SeqRange { first: i64::MIN + 1, last: i64::MAX };
 
-/// Renumbers the lane's rows if they are out of order, judging by those in `span`. Returns whether it did.
-pub(super) async fn mend_if_behind(
-    database: &Connections,
-    lane: &Lane,
-    span: Span,
+/// Renumbers the queue's rows if they are out of order, judging by those in `range`. Returns
+/// whether it did.
+pub(super) async fn renumber_if_behind(
+    connections: &Connections,
+    queue: &Queue,
+    range: SeqRange,
 ) -> Result<bool> {
-    let is_behind =
-        is_next_value_taken(database, lane).await? || has_repeats(database, lane, span).await?;
+    let is_behind = is_next_value_taken(connections, queue).await?
+        || has_repeats(connections, queue, range).await?;
     if is_behind {
-        renumber(database, lane).await?;
+        renumber(connections, queue).await?;
     }
     Ok(is_behind)
 }
 
-/// Asks with an insert that is rolled back, since reading a sequence needs a right of its own.
-async fn is_next_value_taken(database: &Connections, lane: &Lane) -> Result<bool> {
+/// Whether the sequence's next value is at or below the queue's rows. It finds out with an insert
+/// that is rolled back, since reading a sequence needs a privilege of its own.
+async fn is_next_value_taken(connections: &Connections, queue: &Queue) -> Result<bool> {
     // Rows can be sent without the right to insert, and while a migration has the table locked.
     const NOT_PERMITTED_OR_LOCKED: [&str; 2] = ["42501", "55P03"];
-    let cannot_ask = |error: &Error| {
+    let cannot_insert = |error: &Error| {
         let code = error.extensions().get("sqlstate").and_then(|code| code.as_str());
         code.is_some_and(|code| NOT_PERMITTED_OR_LOCKED.contains(&code))
     };
-    let ask = format!(
+    let query = sql!(
         "BEGIN; {BY_INDEX} SET LOCAL lock_timeout = '250ms';
-         WITH probe AS (INSERT INTO postroad_outbox (service, subject) VALUES ({}, 'probe') RETURNING seq)
-         SELECT FROM probe WHERE seq <= (SELECT max(seq) FROM postroad_outbox WHERE {});
+         WITH probe AS (INSERT INTO postroad_outbox (service, subject) VALUES ({service}, 'probe')
+             RETURNING seq)
+         SELECT FROM probe WHERE seq <= (SELECT max(seq) FROM postroad_outbox WHERE {rows});
          ROLLBACK",
-        Literal(&lane.service),
-        lane.rows(EVERY_VALUE),
+        BY_INDEX,
+        service = queue.service,
+        rows = queue.rows(EVERY_VALUE),
     );
-    match database.rows(ask).await {
-        Err(error) if cannot_ask(&error) => Ok(false),
+    match connections.rows(query).await {
+        Err(error) if cannot_insert(&error) => Ok(false),
         answer => Ok(!answer?.is_empty()),
     }
 }
 
-/// A sequence that has since passed the older rows again shows only by this.
-async fn has_repeats(database: &Connections, lane: &Lane, span: Span) -> Result<bool> {
-    let ask = format!(
+/// Whether two rows have the same `seq`. That is the only sign of a sequence that went back and
+/// has since passed the older rows again.
+async fn has_repeats(connections: &Connections, queue: &Queue, range: SeqRange) -> Result<bool> {
+    let query = sql!(
         "{BY_INDEX} SELECT FROM (
-             SELECT seq FROM postroad_outbox WHERE {} ORDER BY seq LIMIT {MOST_ROWS_SEARCHED}
+             SELECT seq FROM postroad_outbox WHERE {rows} ORDER BY seq LIMIT {MAX_ROWS_SEARCHED}
          ) AS first GROUP BY seq HAVING count(*) > 1 LIMIT 1",
-        lane.rows(span),
+        BY_INDEX,
+        MAX_ROWS_SEARCHED,
+        rows = queue.rows(range),
     );
-    Ok(!database.rows(ask).await?.is_empty())
+    Ok(!connections.rows(query).await?.is_empty())
 }
 
-/// Writes the lane's ready rows again, in the order of the transactions that wrote them here.
+/// Writes the queue's ready rows again, in the order of the transactions that wrote them here.
 ///
 /// They get negative values. So rows that are inserted meanwhile come after them, and neither the
 /// table nor the sequence has to be locked. The relay finds them as it finds any new rows.
-pub(super) async fn renumber(database: &Connections, lane: &Lane) -> Result<()> {
-    const KEPT: &str = "service, subject, id, key, key_bytes, payload, payload_bytes, headers, \
-        target, transport, created_at";
+pub(super) async fn renumber(connections: &Connections, queue: &Queue) -> Result<()> {
+    const KEPT: Sql = Sql::fixed(
+        "service, subject, id, key, key_bytes, payload, payload_bytes, headers, \
+        target, transport, created_at",
+    );
     // `xmin` is this server's own record of the writer, while `txid` may be another server's. The
     // two also differ within a savepoint, whose rows must stay with the rest of their transaction.
-    let renumber = format!(
+    let renumber = sql!(
         "{BY_INDEX} SET LOCAL lock_timeout = '1s';
          SELECT pg_advisory_xact_lock(x'706f737473657173'::bigint);
          WITH old AS (
-             DELETE FROM postroad_outbox WHERE {}
+             DELETE FROM postroad_outbox WHERE {rows}
              RETURNING *, age(xmin) AS age, age(xmin) <= age(txid::xid) AS is_local
          ), aged AS (
              SELECT *, max(age) OVER (PARTITION BY txid, is_local) AS writer_age FROM old
@@ -82,10 +94,12 @@ pub(super) async fn renumber(database: &Connections, lane: &Lane) -> Result<()> 
          SELECT {KEPT}, least(min(seq) OVER (), 0) - count(*) OVER () - 1
              + row_number() OVER (ORDER BY writer_age DESC, seq)
          FROM aged",
-        lane.rows(EVERY_VALUE),
+        BY_INDEX,
+        KEPT,
+        rows = queue.rows(EVERY_VALUE),
     );
-    database.rows(renumber).await?;
-    let Lane { service, transport } = lane;
+    connections.rows(renumber).await?;
+    let Queue { service, transport } = queue;
     tracing::warn!(
         service,
         transport,
