@@ -1,5 +1,7 @@
 //! Aligned columns.
 
+use unicode_width::UnicodeWidthStr;
+
 use super::terminal;
 
 pub struct Table<const COLUMNS: usize> {
@@ -23,17 +25,30 @@ impl<const COLUMNS: usize> Table<COLUMNS> {
 
     pub fn render(&self) -> String {
         let widths: [usize; COLUMNS] = std::array::from_fn(|column| {
-            self.rows.iter().map(|row| row[column].chars().count()).max().unwrap_or_default()
+            self.rows.iter().map(|row| row[column].width()).max().unwrap_or_default()
         });
         let mut text = String::new();
         for row in &self.rows {
             for (cell, width) in row.iter().zip(widths) {
                 text.push_str(cell);
-                text.extend(std::iter::repeat_n(' ', width + 2 - cell.chars().count()));
+                text.extend(std::iter::repeat_n(' ', width + 2 - cell.width()));
             }
             text.truncate(text.trim_end_matches(' ').len());
             text.push('\n');
         }
         if self.notes.is_empty() { text } else { format!("{text}\n{}", self.notes) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_line_up_after_wide_and_combining_characters() {
+        let mut table = Table::new(["NAME", "COUNT"]);
+        table.push(["注文書".into(), "1".into()]);
+        table.push(["cafe\u{301}".into(), "2".into()]);
+        assert_eq!(table.render(), "NAME    COUNT\n注文書  1\ncafe\u{301}    2\n");
     }
 }
