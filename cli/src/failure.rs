@@ -12,7 +12,7 @@ pub type Outcome<T = ()> = Result<T, Failure>;
 pub enum Failure {
     Failed(Error),
     Misuse(String),
-    /// Whoever read standard output has had enough, which is no fault.
+    /// The reader of standard output has closed it, as `head` does. That is not an error.
     PipeClosed,
 }
 

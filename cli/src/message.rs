@@ -42,7 +42,7 @@ impl MessageArgs {
         }
     }
 
-    /// Parsed here and not by clap, whose error would quote what may be a token.
+    /// Headers are parsed here and not by clap, whose error would quote what may be a token.
     pub fn headers(&self) -> Outcome<Headers> {
         let mut headers = Headers::new();
         for header in &self.headers {

@@ -32,7 +32,7 @@ impl Order {
         }
     }
 
-    /// Mixed, so that a lost order and a repeated one do not cancel out in a sum.
+    /// The bits are mixed, so that a lost order and a repeated one do not cancel out in a sum.
     pub fn checksum(&self) -> u64 {
         let cents: u64 = self.items.iter().map(|item| u64::from(item.quantity) * item.cents).sum();
         let mixed = self.id.wrapping_add(cents).wrapping_mul(0x9e37_79b9_7f4a_7c15);

@@ -26,7 +26,7 @@ const STALL: Duration = Duration::from_secs(60);
 
 pub struct Measured {
     pub elapsed: Duration,
-    /// Of each call.
+    /// How long each call took.
     pub latencies: Vec<Duration>,
 }
 
@@ -34,7 +34,7 @@ pub struct Run<'a> {
     broker: &'a Broker,
     callers: u64,
     tally: Arc<Tally>,
-    /// Held here, so that it is stopped however the run ends.
+    /// The app is held here, so that it is stopped however the run ends.
     app: Option<App>,
 }
 
@@ -63,7 +63,7 @@ impl<'a> Run<'a> {
     pub async fn calls(&mut self) -> Outcome<Measured> {
         let echo = async |order: Json<Order>| order;
         let client = self.start(Router::new().request(REQUEST, echo)).await?;
-        // The first call sets up the way back.
+        // The first call sets up the stream or topic for replies.
         client.send::<Order>(REQUEST, &Order::new(0)).await?;
         let started = Instant::now();
         let callers = self.in_tasks(|ids| {

@@ -12,7 +12,7 @@ const READ_BYTES: usize = 64 * 1024;
 
 #[derive(Debug, PartialEq)]
 pub struct Value {
-    /// Where it starts, from 1.
+    /// The line on which the value starts, counted from 1.
     pub line: u64,
     pub json: Bytes,
 }
@@ -57,7 +57,7 @@ impl Values {
             self.check_size(text.len())?;
             let (line, more_lines) = (self.line, line_ends(text));
             let mut json = Vec::with_capacity(text.len());
-            // So that the file's kind of line end is no part of the payload.
+            // The payload must be the same whichever kind of line end the file has.
             if more_lines > 0 {
                 json::compact(text, &mut json)
             } else {

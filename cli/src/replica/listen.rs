@@ -67,8 +67,8 @@ impl Listen {
                 Ok(())
             }
         };
-        // Handlers that will never print cannot end by themselves, so the others drain first, and
-        // then the stop cancels them, which gives their events back at no attempt's cost.
+        // A handler that may no longer print waits for ever. So the other handlers drain first, and
+        // then the stop cancels those that wait. Their events go back without losing an attempt.
         let mut closing = pin!(listener.gate.write());
         let _closed = timeout(drain, &mut closing).await;
         app.shutdown_within(Duration::ZERO).await?;
@@ -111,9 +111,10 @@ fn may_overlap(one: &Pattern, other: &Pattern) -> bool {
 struct Listener {
     program: Option<Program>,
     program_timeout: Duration,
-    /// One for each line that `--count` still allows. A failed run gives its turn back.
+    /// This has a permit for each line that `--count` still allows. A failed run gives its permit back.
     turns: Option<Semaphore>,
-    /// Held for reading by each handler at work, so that a writer waits for them and bars others.
+    /// Each handler at work holds this for reading. The stop takes it for writing, which waits for
+    /// those handlers and lets no other begin.
     gate: RwLock<()>,
     printer: Printer,
 }

@@ -23,7 +23,7 @@ use crate::failure::{Failure, Outcome};
 const ERROR_BYTES: usize = 2048;
 
 /// How long standard error may stay open after a failure, held by a child of the command.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const STDERR_GRACE: Duration = Duration::from_secs(1);
 
 pub struct Program {
     name: OsString,
@@ -79,7 +79,7 @@ impl Program {
             let Some(status) = status.filter(|status| !status.success()) else {
                 return Ok(output.into());
             };
-            let _ = timeout(LAST_WORDS, complaints).await;
+            let _ = timeout(STDERR_GRACE, complaints).await;
             status
         };
         let text = String::from_utf8_lossy(&last_words);
@@ -126,7 +126,7 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        // It has an id only until it is reaped, so the id is nobody else's.
+        // A child has an id only until it is reaped, so this id cannot belong to another process.
         if let Some(id) = self.0.id() {
             system::kill_group(id);
         }

@@ -46,7 +46,7 @@ impl Output {
         self.unwritten.extend_from_slice(bytes);
     }
 
-    /// The next item. Nothing stays unwritten while it is waited for.
+    /// Gives the next item. If it has to wait for one, it first writes all that was pushed.
     pub async fn next_of<S: Stream + Unpin>(&mut self, items: &mut S) -> Outcome<Option<S::Item>> {
         if self.unwritten.len() < BATCH_BYTES
             && let Some(item) = items.next().now_or_never()
@@ -57,7 +57,7 @@ impl Output {
         Ok(items.next().await)
     }
 
-    /// Returns once the system has all that was pushed. After a failure that is dropped.
+    /// Writes all that was pushed. If the write fails, those bytes are dropped.
     pub async fn flush(&mut self) -> Outcome {
         if self.unwritten.is_empty() {
             return Ok(());

@@ -1,12 +1,12 @@
 use postroad_testbed::{Port, Process, Redis};
 
-use crate::site::{Site, binary, fails, succeeds};
+use crate::sandbox::{Sandbox, binary, fails, succeeds};
 
 const SECRET: &str = "hunter2";
 
 #[test]
 fn misuse_is_status_2_and_a_failure_status_1_with_its_code() {
-    let site = Site::on_redis();
+    let sandbox = Sandbox::on_redis();
     let cases = [
         ("emit order..created", 1, "INVALID_SUBJECT"),
         ("emit order.*", 1, "INVALID_SUBJECT"),
@@ -30,11 +30,11 @@ fn misuse_is_status_2_and_a_failure_status_1_with_its_code() {
         ("service remove audit", 2, "pass --yes"),
     ];
     for (words, status, expected) in cases {
-        let process = site.spawn(words, &[]);
+        let process = sandbox.spawn(words, &[]);
         fails(&process, status, expected);
         assert_eq!(process.stdout(), "");
     }
-    assert_eq!(site.redis().cli(["keys", "*order*"]), "");
+    assert_eq!(sandbox.redis().cli(["keys", "*order*"]), "");
     fails(&Process::spawn(binary().arg("status")), 2, "POSTROAD_URL");
 }
 
@@ -43,8 +43,8 @@ fn a_broker_that_is_absent_or_refuses_is_named_without_the_password() {
     let (redis, absent) = (Redis::with_args(["--requirepass", "another"]), Port::reserve());
     let refused = format!("redis://:{SECRET}@{}", redis.address());
     let absent = format!("redis://:{SECRET}@127.0.0.1:{}", absent.number());
-    let sites = [Site::at(&refused), Site::at(&absent)];
-    let attempts = sites.each_ref().map(|site| site.spawn("emit order.created", &[]));
+    let sites = [Sandbox::at(&refused), Sandbox::at(&absent)];
+    let attempts = sites.each_ref().map(|sandbox| sandbox.spawn("emit order.created", &[]));
     for attempt in attempts {
         fails(&attempt, 1, "127.0.0.1");
         assert!(!attempt.output().contains(SECRET), "{}", attempt.output());

@@ -8,4 +8,4 @@ mod emit;
 mod every_command;
 mod listen;
 mod outbox;
-mod site;
+mod sandbox;

@@ -11,7 +11,7 @@ use postroad_testbed::{Kafka, Process, Redis, eventually};
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub struct Site {
+pub struct Sandbox {
     pub url: String,
     pub namespace: String,
     redis: Option<Redis>,
@@ -72,7 +72,7 @@ pub async fn prints_lines(process: &Process, count: usize) {
     eventually(&format!("{count} lines"), || process.stdout().lines().count() >= count).await;
 }
 
-impl Site {
+impl Sandbox {
     pub fn on_redis() -> Self {
         let redis = Redis::start();
         Self { url: redis.url(), redis: Some(redis), ..Self::at("") }
