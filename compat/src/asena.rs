@@ -9,7 +9,7 @@ use postroad_core::{
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value, value::RawValue};
 
-use super::{Loose, cannot_carry, deadline_at, expiry, millis, remote_error};
+use crate::common::{self, Loose, cannot_carry, deadline_at, expiry, millis, remote_error};
 
 const NAME: &str = "Asena";
 
@@ -28,7 +28,7 @@ pub fn write<'a>(message: &'a Envelope, reply_to: Option<&str>) -> Result<Encode
         let what = format_args!("an address: every subscriber would get what is for {service}");
         return Err(cannot_carry(NAME, what));
     }
-    let payload = super::payload(NAME, message)?.map_or("null", RawValue::get);
+    let payload = common::payload(NAME, message)?.map_or("null", RawValue::get);
     let mut fields = vec![
         ("p", message.subject.to_string()),
         ("h", write_headers(message)?),
@@ -66,7 +66,7 @@ pub fn read<'a>(
     let subject = field("p").ok_or("it has no subject in `p`")?;
     let subject = Subject::new(subject).map_err(|error| error.message().to_owned())?;
     let sent_at = field("ts").and_then(millis).filter(|&at| at > 0).unwrap_or(stored_at);
-    let payload = Some(payload.unwrap_or(super::NULL));
+    let payload = Some(payload.unwrap_or(common::NULL));
     let mut message = Envelope::received(id, subject, SmolStr::default(), sent_at, payload);
     if let Some(json) = field("h").filter(|&json| json != "{}") {
         let object: BTreeMap<String, Loose> = serde_json::from_str(json).unwrap_or_default();
@@ -115,7 +115,7 @@ pub fn write_reply(id: &MessageId, reply: &Reply) -> Vec<u8> {
         out.collect_str(&format_args!("{}: {}", error.code(), error.message()))
     }
 
-    let result = super::result(NAME, reply);
+    let result = common::result(NAME, reply);
     let d = result.as_ref().ok().map(|json| json.unwrap_or(RawValue::NULL));
     let e = result.as_ref().err().map(|error| Failure {
         name: error.code(),

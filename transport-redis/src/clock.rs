@@ -1,4 +1,4 @@
-//! The broker's clock, as seen from here.
+//! The broker's clock and its distance, as seen from here.
 
 use std::time::Duration;
 
@@ -31,5 +31,29 @@ impl BrokerClock {
     /// The server's time now, in Unix milliseconds.
     pub fn now(&self) -> Option<u64> {
         self.0.lock().map(|sample| sample.millis + sample.at.elapsed().as_millis() as u64)
+    }
+}
+
+/// How long the polls of the registry take.
+#[derive(Default)]
+pub(crate) struct Latency {
+    last: Mutex<Option<Duration>>,
+    least: Mutex<Option<Duration>>,
+}
+
+impl Latency {
+    pub fn observe(&self, took: Duration) {
+        *self.last.lock() = Some(took);
+        let mut least = self.least.lock();
+        *least = Some(least.map_or(took, |least| least.min(took)));
+    }
+
+    pub fn last(&self) -> Option<Duration> {
+        *self.last.lock()
+    }
+
+    /// The least so far, which tells how far away Redis is whatever the load.
+    pub fn round_trip(&self) -> Duration {
+        self.least.lock().unwrap_or_default()
     }
 }

@@ -7,7 +7,7 @@ use postroad_core::{
     transport::{BrokerUrl, UrlError},
 };
 
-use crate::{Dialect, History, wire::MAX_BATCH};
+use crate::{dialect::Dialect, history::History, wire::MAX_BATCH};
 
 /// It has no `Debug`, since it holds passwords.
 #[derive(Clone)]

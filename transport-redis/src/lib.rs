@@ -2,25 +2,51 @@
 //!
 //! Services reach it as `postroad::redis`, or through `postroad::transport("redis://…")`.
 
-mod clock;
-mod config;
-mod connection;
-mod consumer;
+// Each module imports only from those above it.
+
+// Settings, names and stored formats.
 mod dialect;
-mod expiry;
 mod history;
-mod hub;
-mod loss;
-mod names;
-mod operations;
-mod registry;
-mod replies;
 mod script;
-mod server_check;
-mod subscriber;
-mod transport;
+mod slot;
 mod wire;
+
+mod config;
+mod names;
+
+// What all three transports are built from.
+mod clock;
+mod connection;
+
+mod server_check;
+mod shared;
+
+mod registry;
+
+mod upkeep;
+
+mod replies;
 mod writer;
+
+mod consumer;
+
+mod endpoint;
+
+mod operations;
+
+// The native transport, and what the two dialects share.
+mod fleet;
+mod native;
+
+// The dialects' transports.
+mod asena;
+mod bunsane;
+
+// The constructor that chooses among the three.
+mod transport;
+
+#[cfg(test)]
+mod decoder_tests;
 
 pub use dialect::Dialect;
 pub use history::History;

@@ -6,7 +6,7 @@ use redis::{InfoDict, Value};
 use crate::{
     config::Config,
     connection::{Servers, command, parse, pipeline},
-    names::Names,
+    names::Namespace,
 };
 
 /// Refuses a server that cannot keep the guarantees, and warns of one that does not persist.
@@ -31,9 +31,9 @@ pub(crate) async fn check(servers: &Servers, config: &Config) -> Result<()> {
     Ok(())
 }
 
-/// Names the commands that the user may not run, and that the transport can just do without.
-pub(crate) async fn check_permissions(servers: &Servers, names: &Names) -> Result<()> {
-    let key = names.registry("unused");
+/// Warns if the user may not run the commands that the transport needs only on a full Redis.
+pub(crate) async fn check_permissions(servers: &Servers, namespace: &Namespace) -> Result<()> {
+    let key = namespace.registry("unused");
     let tries = pipeline([command!("PERSIST", &key), command!("MULTI"), command!("EXEC")]);
     let replies = servers.run(servers.slot(&key), &tries).await?;
     let is_denied =

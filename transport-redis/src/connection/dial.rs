@@ -5,8 +5,7 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use postroad_core::Result;
 use redis::{
-    Arg, AsyncConnectionConfig, Cmd, FromRedisValue, Pipeline, RedisConnectionInfo, RedisResult,
-    Value,
+    AsyncConnectionConfig, Cmd, FromRedisValue, Pipeline, RedisConnectionInfo, RedisResult, Value,
     aio::{MultiplexedConnection, PubSub},
 };
 use tokio::time::timeout;
@@ -14,12 +13,14 @@ use tokio_rustls::TlsConnector;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
-    Fault, PATIENCE, command,
-    fault::Cause,
-    parse, pipeline,
+    commands::{arguments_of, command, pipeline},
+    fault::{Cause, Fault, parse},
     socket::{self, Traffic},
 };
 use crate::config::{Address, Config, Login};
+
+/// How long a server may be silent before its connection counts as dead.
+pub(crate) const SILENCE_LIMIT: Duration = Duration::from_secs(3);
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -27,28 +28,28 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub(crate) struct Connection {
     socket: MultiplexedConnection,
-    shared: Arc<Shared>,
+    state: Arc<State>,
 }
 
-struct Shared {
+struct State {
     address: Address,
     traffic: Arc<Traffic>,
     broken: CancellationToken,
-    /// Moves the bytes. If it ends, commands fail and the connection is dialled again.
+    /// The task that moves the bytes. If it ends, commands fail and the connection is dialled again.
     _driver: AbortOnDropHandle<()>,
 }
 
 impl Connection {
     pub fn is_broken(&self) -> bool {
-        self.shared.broken.is_cancelled()
+        self.state.broken.is_cancelled()
     }
 
-    pub fn hang_up(&self) {
-        self.shared.broken.cancel();
+    pub fn close(&self) {
+        self.state.broken.cancel();
     }
 
     pub(super) fn address(&self) -> &Address {
-        &self.shared.address
+        &self.state.address
     }
 
     /// Fails once Redis has been silent for `limit`, however long the replies take to arrive.
@@ -57,7 +58,7 @@ impl Connection {
         pipeline: &Pipeline,
         limit: Duration,
     ) -> Result<Vec<Value>, Fault> {
-        let Shared { traffic, broken, .. } = &*self.shared;
+        let State { traffic, broken, .. } = &*self.state;
         let _unanswered = traffic.send(bytes_in(pipeline));
         let cause = tokio::select! {
             biased;
@@ -73,7 +74,7 @@ impl Connection {
     }
 
     pub(super) async fn query<T: FromRedisValue>(&mut self, command: Cmd) -> Result<T, Fault> {
-        parse(self.run(&pipeline([command]), PATIENCE).await?.pop().unwrap_or_default())
+        parse(self.run(&pipeline([command]), SILENCE_LIMIT).await?.pop().unwrap_or_default())
     }
 }
 
@@ -82,19 +83,11 @@ fn bytes_in(pipeline: &Pipeline) -> usize {
     pipeline.cmd_iter().flat_map(arguments_of).map(<[u8]>::len).sum()
 }
 
-/// A command's name, and then its arguments.
-pub(crate) fn arguments_of(command: &Cmd) -> impl Iterator<Item = &[u8]> {
-    command.args_iter().filter_map(|argument| match argument {
-        Arg::Simple(bytes) => Some(bytes),
-        _ => None,
-    })
-}
-
 /// A connection whose subscription is confirmed.
 pub(crate) struct Subscription {
     pub socket: PubSub,
     pub traffic: Arc<Traffic>,
-    /// Says to give it up.
+    /// It is cancelled when the connection must be given up.
     pub broken: CancellationToken,
 }
 
@@ -103,7 +96,7 @@ pub(super) struct Dialer {
     database: u16,
     tls: Option<TlsConnector>,
     publish_timeout: Duration,
-    /// The parent of every open connection's token; `None` once the transport has closed.
+    /// The parent of every open connection's token. It is `None` once the transport has closed.
     open: Mutex<Option<CancellationToken>>,
 }
 
@@ -118,21 +111,23 @@ impl Dialer {
         })
     }
 
-    pub fn hang_up_all(&self) {
+    pub fn close_connections(&self) {
         if let Some(open) = &mut *self.open.lock() {
             std::mem::take(open).cancel();
         }
     }
 
     pub fn close(&self) {
-        self.open.lock().take().inspect(CancellationToken::cancel);
+        if let Some(open) = self.open.lock().take() {
+            open.cancel();
+        }
     }
 
     pub async fn primary(&self, address: &Address) -> Result<Connection, Fault> {
         self.dial(address, &self.login, self.database).await
     }
 
-    /// Connects and has a first answer, so that nothing is written to a server that is frozen.
+    /// Connects and waits for a first answer, so that nothing is written to a server that is frozen.
     pub async fn dial(
         &self,
         address: &Address,
@@ -150,8 +145,8 @@ impl Dialer {
             let until_broken = broken.clone().run_until_cancelled_owned(driver);
             let _driver = AbortOnDropHandle::new(tokio::spawn(async { _ = until_broken.await }));
             command!("PING").exec_async(&mut socket).await?;
-            let shared = Arc::new(Shared { address: address.clone(), traffic, broken, _driver });
-            Ok(Connection { socket, shared })
+            let state = Arc::new(State { address: address.clone(), traffic, broken, _driver });
+            Ok(Connection { socket, state })
         };
         connected(address, connect).await
     }

@@ -43,7 +43,7 @@ impl Fault {
         }
     }
 
-    /// This fault of another command, as the reason why one was not sent.
+    /// Turns the fault of a preparing command into the reason why the real one was not sent.
     pub(super) fn into_not_sent(self) -> Self {
         Self::NotSent(Cause { text: self.to_string(), source: self.source() })
     }
@@ -71,25 +71,63 @@ impl Fault {
     }
 
     /// Whether the same command can be expected to work shortly.
-    pub fn is_passing(&self) -> bool {
-        const PASSING: [&str; 9] = [
-            "ASK",
-            "BUSY",
-            "CLUSTERDOWN",
-            "LOADING",
-            "MASTERDOWN",
-            "MOVED",
-            "NOREPLICAS",
-            "READONLY",
-            "TRYAGAIN",
-        ];
+    pub fn is_transient(&self) -> bool {
         let Self::Refused(refusal) = self else { return true };
-        // A transaction that is refused as a whole has the reason in its details.
-        let details = refusal.details().unwrap_or_default();
-        PASSING.iter().any(|&code| match refusal.code() {
-            "EXECABORT" => details.contains(code),
-            own => own == code,
-        })
+        if refusal.code() == "EXECABORT" {
+            // A transaction that is refused as a whole has the reason in its details.
+            let details = refusal.details().unwrap_or_default();
+            return details.split(' ').any(|word| Transient::of_code(word).is_some());
+        }
+        Transient::of_code(refusal.code()).is_some()
+    }
+}
+
+/// Why a server refuses a command for the moment. The command has not run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Transient {
+    /// Another node has the slot, or is about to be given it.
+    SlotMoved,
+    /// The slot's keys are on their way to another node.
+    SlotMigrating,
+    /// The server is a replica now.
+    Demoted,
+    /// The server is a replica that has lost its primary.
+    PrimaryDown,
+    /// The server is the right one, but is not ready.
+    NotReady,
+}
+
+impl Transient {
+    fn of_code(code: &str) -> Option<Self> {
+        match code {
+            "MOVED" | "CLUSTERDOWN" => Some(Self::SlotMoved),
+            "ASK" | "TRYAGAIN" => Some(Self::SlotMigrating),
+            "READONLY" => Some(Self::Demoted),
+            "MASTERDOWN" => Some(Self::PrimaryDown),
+            "BUSY" | "LOADING" | "NOREPLICAS" => Some(Self::NotReady),
+            _ => None,
+        }
+    }
+
+    pub fn of_reply(reply: &Value) -> Option<Self> {
+        Self::of_code(refusal_code(reply)?)
+    }
+
+    /// Whether it is worth asking again which server has the slot.
+    pub fn may_have_new_server(self) -> bool {
+        matches!(self, Self::SlotMoved | Self::Demoted | Self::PrimaryDown)
+    }
+
+    /// Whether another server will soon take the command.
+    pub fn is_redirection(self) -> bool {
+        matches!(self, Self::SlotMoved | Self::SlotMigrating | Self::Demoted)
+    }
+}
+
+pub(super) fn refusal_code(reply: &Value) -> Option<&str> {
+    match reply {
+        Value::ServerError(refusal) => Some(refusal.code()),
+        _ => None,
     }
 }
 

@@ -1,5 +1,9 @@
 //! Reaching the server that holds a key: one server, Sentinel's primary or a Cluster node.
+//!
+//! The `redis` crate's own cluster client is not used. It sends a command again after a broken
+//! connection, which could run a call twice.
 
+mod commands;
 mod dial;
 mod fault;
 mod socket;
@@ -18,26 +22,24 @@ use parking_lot::Mutex;
 use postroad_core::Result;
 use redis::{Cmd, FromRedisValue, Pipeline, Value};
 
-pub(crate) use dial::{Connection, Subscription, arguments_of};
+pub(crate) use commands::{arguments_of, command, pipeline};
+pub(crate) use dial::{Connection, SILENCE_LIMIT, Subscription};
 pub(crate) use fault::{Fault, parse};
 
 use crate::{
     config::{Address, Config, Layout},
-    names, script,
+    script,
+    slot::{Slot, slot_of},
 };
 use dial::Dialer;
+use fault::{Transient, refusal_code};
 use topology::Topology;
 
-/// How long a server may be silent before its connection counts as dead.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(3);
-
-/// In milliseconds. Together they last about as long as [`PATIENCE`].
+/// The pauses before a redirected command is sent again, in milliseconds. Together they last about as long as [`SILENCE_LIMIT`].
 const REDIRECTION_PAUSES: [u64; 10] = [0, 10, 40, 100, 250, 500, 500, 500, 500, 500];
 
-/// A Cluster slot. A single server is the case of one.
-pub(crate) type Slot = u16;
-
-/// What a shared connection is for. What can take long is kept away from leases and acknowledgements.
+/// What a shared connection is for. Slow commands get their own, so that they do not hold up the
+/// renewal of leases and the acknowledgements.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Purpose {
     Commands,
@@ -91,7 +93,7 @@ impl Servers {
     }
 
     pub fn slot(&self, key: &str) -> Slot {
-        if self.is_cluster { names::slot_of(key) } else { 0 }
+        if self.is_cluster { slot_of(key) } else { 0 }
     }
 
     /// A slot of each primary.
@@ -111,9 +113,10 @@ impl Servers {
 
     async fn dial_address(&self, address: &Address) -> Result<Connection, Fault> {
         let connection = self.dialer.primary(address).await;
-        match connection {
-            Ok(_) => drop(self.dials.fetch_add(1, SeqCst)),
-            Err(_) => self.topology.doubt(address),
+        if connection.is_ok() {
+            self.dials.fetch_add(1, SeqCst);
+        } else {
+            self.topology.mark_stale(address);
         }
         connection
     }
@@ -124,7 +127,7 @@ impl Servers {
         self.dialer
             .subscribe(&address, channel)
             .await
-            .inspect_err(|_| self.topology.doubt(&address))
+            .inspect_err(|_| self.topology.mark_stale(&address))
     }
 
     async fn shared(&self, slot: Slot, purpose: Purpose) -> Result<Connection, Fault> {
@@ -137,8 +140,8 @@ impl Servers {
                 None => Ok(shared.insert(self.dial_address(&address).await?).clone()),
             }
         };
-        // Boxed, since dialling is a large future and this is on the path of every write.
-        let connected = tokio::time::timeout(PATIENCE, Box::pin(connect)).await;
+        // Dialling is a large future, which is boxed so that every write need not carry it.
+        let connected = tokio::time::timeout(SILENCE_LIMIT, Box::pin(connect)).await;
         connected.unwrap_or_else(|_| Err(Fault::NotSent("Redis cannot be reached".into())))
     }
 
@@ -150,24 +153,25 @@ impl Servers {
         limit: Duration,
     ) -> Result<Vec<Value>, Fault> {
         let mut replies = connection.run(pipeline, limit).await;
-        // All operations are one script, so none of the pipeline's has run.
-        if replies.as_ref().is_ok_and(|replies| refusals(replies).any(|code| code == "NOSCRIPT")) {
+        let lacks_script = |reply| refusal_code(reply) == Some("NOSCRIPT");
+        // All operations are one script, so if Redis lacks it, none in the pipeline has run.
+        if replies.as_ref().is_ok_and(|replies| replies.iter().any(lacks_script)) {
             connection.query::<Value>(script::load()).await?;
             replies = connection.run(pipeline, limit).await;
         }
         match &replies {
             Ok(replies) => {
-                for code in refusals(replies) {
-                    if matches!(code, "MOVED" | "READONLY" | "CLUSTERDOWN" | "MASTERDOWN") {
-                        self.topology.doubt(connection.address());
+                for transient in replies.iter().filter_map(Transient::of_reply) {
+                    if transient.may_have_new_server() {
+                        self.topology.mark_stale(connection.address());
                     }
                     // The address may be a name that now points to the new primary.
-                    if code == "READONLY" {
-                        connection.hang_up();
+                    if transient == Transient::Demoted {
+                        connection.close();
                     }
                 }
             }
-            Err(_) => self.topology.doubt(connection.address()),
+            Err(_) => self.topology.mark_stale(connection.address()),
         }
         replies
     }
@@ -196,7 +200,7 @@ impl Servers {
         if pipeline.is_empty() {
             return Ok(Vec::new());
         }
-        self.run_for(purpose, slot, pipeline, PATIENCE).await
+        self.run_for(purpose, slot, pipeline, SILENCE_LIMIT).await
     }
 
     /// Runs commands of one slot, and fails if any is refused.
@@ -236,9 +240,13 @@ impl Servers {
     ) -> Result<Vec<Value>, Fault> {
         let mut replies = self.run_unless_empty(purpose, slot, all).await?;
         for pause in REDIRECTION_PAUSES {
-            let turned_away = replies.iter_mut().zip(all.cmd_iter());
-            let (places, commands): (Vec<_>, Vec<_>) =
-                turned_away.filter(|(reply, _)| is_redirection(reply)).unzip();
+            let (places, commands): (Vec<_>, Vec<_>) = replies
+                .iter_mut()
+                .zip(all.cmd_iter())
+                .filter(|(reply, _)| {
+                    Transient::of_reply(reply).is_some_and(Transient::is_redirection)
+                })
+                .unzip();
             if commands.is_empty() {
                 break;
             }
@@ -254,35 +262,4 @@ impl Servers {
         self.dialer.close();
         self.shared.lock().clear();
     }
-}
-
-pub(crate) fn pipeline(commands: impl IntoIterator<Item = Cmd>) -> Pipeline {
-    let mut pipeline = Pipeline::new();
-    for command in commands {
-        pipeline.add_command(command);
-    }
-    pipeline
-}
-
-/// A command with its arguments.
-macro_rules! command {
-    ($name:expr $(, $argument:expr)* $(,)?) => {{
-        #[allow(unused_mut)]
-        let mut command = redis::cmd($name);
-        $(command.arg($argument);)*
-        command
-    }};
-}
-pub(crate) use command;
-
-fn is_redirection(reply: &Value) -> bool {
-    refusals(std::slice::from_ref(reply))
-        .any(|code| matches!(code, "MOVED" | "ASK" | "TRYAGAIN" | "CLUSTERDOWN" | "READONLY"))
-}
-
-fn refusals(replies: &[Value]) -> impl Iterator<Item = &str> {
-    replies.iter().filter_map(|reply| match reply {
-        Value::ServerError(refusal) => Some(refusal.code()),
-        _ => None,
-    })
 }

@@ -41,8 +41,11 @@ pub(crate) struct Traffic {
 
 impl Traffic {
     pub(super) fn new(publish_timeout: Duration) -> Arc<Self> {
-        let (last_received, unanswered) = (Instant::now().into(), 0.into());
-        Arc::new(Self { last_received, unanswered, publish_timeout })
+        Arc::new(Self {
+            last_received: Instant::now().into(),
+            unanswered: 0.into(),
+            publish_timeout,
+        })
     }
 
     /// Returns once no byte has come for `limit`.
@@ -92,7 +95,7 @@ pub(super) async fn open(
     Ok(Either::Right(Box::new(tls.connect(name, socket).await?)))
 }
 
-/// A socket that notes when it receives.
+/// A socket that records when it last received.
 struct Watched {
     tcp: TcpStream,
     traffic: Arc<Traffic>,

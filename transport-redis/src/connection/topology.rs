@@ -9,8 +9,15 @@ use std::{
 use parking_lot::Mutex;
 use redis::Value;
 
-use super::{Connection, Dialer, Fault, Slot, command, parse};
-use crate::config::{Address, Config, Layout};
+use super::{
+    commands::command,
+    dial::{Connection, Dialer},
+    fault::{Fault, parse},
+};
+use crate::{
+    config::{Address, Config, Layout},
+    slot::Slot,
+};
 
 type SlotMap = Vec<(RangeInclusive<Slot>, Address)>;
 
@@ -18,35 +25,37 @@ pub(super) struct Topology {
     layout: Layout,
     map: Mutex<SlotMap>,
     /// The servers that have failed since the map was read. Only their slots wait for a new map.
-    doubted: Mutex<HashSet<Address>>,
+    stale: Mutex<HashSet<Address>>,
     /// Whether anyone answered the last time that the map was asked for.
     is_reachable: AtomicBool,
-    informants: tokio::sync::Mutex<Informants>,
+    seeds: tokio::sync::Mutex<Seeds>,
 }
 
-/// The sentinels or nodes to ask, the one that answered last first.
-struct Informants {
+/// The sentinels or nodes that can be asked for the map. The one that last answered comes first.
+struct Seeds {
     addresses: Vec<Address>,
     connection: Option<Connection>,
 }
 
 impl Topology {
     pub fn new(config: &Config) -> Self {
-        let is_single = matches!(config.layout, Layout::Single);
-        let fixed = config.hosts.iter().filter(|_| is_single).map(|host| (0..=0, host.clone()));
+        let map = match config.layout {
+            Layout::Single => config.hosts.iter().map(|host| (0..=0, host.clone())).collect(),
+            Layout::Sentinel { .. } | Layout::Cluster => SlotMap::new(),
+        };
         Self {
             layout: config.layout.clone(),
-            map: Mutex::new(fixed.collect()),
-            doubted: Mutex::default(),
+            map: Mutex::new(map),
+            stale: Mutex::default(),
             is_reachable: true.into(),
-            informants: Informants { addresses: config.hosts.clone(), connection: None }.into(),
+            seeds: Seeds { addresses: config.hosts.clone(), connection: None }.into(),
         }
     }
 
     /// Has the next command for this server ask again where its slot is.
-    pub fn doubt(&self, address: &Address) {
+    pub fn mark_stale(&self, address: &Address) {
         if !matches!(self.layout, Layout::Single) {
-            self.doubted.lock().insert(address.clone());
+            self.stale.lock().insert(address.clone());
         }
     }
 
@@ -56,7 +65,7 @@ impl Topology {
 
     pub async fn address(&self, slot: Slot, dialer: &Dialer) -> Result<Address, Fault> {
         if let Some(address) = self.known_address(slot)
-            && !self.doubted.lock().contains(&address)
+            && !self.stale.lock().contains(&address)
         {
             return Ok(address);
         }
@@ -82,91 +91,91 @@ impl Topology {
     }
 
     pub async fn follow_sentinel(&self, dialer: &Dialer) {
-        let _ = self.refresh(&mut *self.informants.lock().await, dialer).await;
+        let _ = self.refresh(&mut *self.seeds.lock().await, dialer).await;
     }
 
     async fn refresh_unless_under_way(&self, dialer: &Dialer) -> Result<(), Fault> {
         // While another task asks, the map as it is serves better than waiting.
-        let mut informants = match self.informants.try_lock() {
-            Ok(informants) => informants,
-            Err(_) if self.map.lock().is_empty() => self.informants.lock().await,
+        let mut seeds = match self.seeds.try_lock() {
+            Ok(seeds) => seeds,
+            Err(_) if self.map.lock().is_empty() => self.seeds.lock().await,
             Err(_) => return Ok(()),
         };
-        self.refresh(&mut informants, dialer).await
+        self.refresh(&mut seeds, dialer).await
     }
 
-    async fn refresh(&self, informants: &mut Informants, dialer: &Dialer) -> Result<(), Fault> {
-        let doubted = std::mem::take(&mut *self.doubted.lock());
+    async fn refresh(&self, seeds: &mut Seeds, dialer: &Dialer) -> Result<(), Fault> {
+        let stale = std::mem::take(&mut *self.stale.lock());
         // A node that has just failed would most likely keep us waiting.
-        if doubted.contains(&informants.addresses[0]) {
-            informants.connection = None;
-            informants.addresses.sort_by_key(|address| doubted.contains(address));
+        if stale.contains(&seeds.addresses[0]) {
+            seeds.connection = None;
+            seeds.addresses.sort_by_key(|address| stale.contains(address));
         }
         let mut outcome = Ok(());
-        for _ in 0..informants.addresses.len() {
-            match self.ask(informants, dialer).await {
+        for _ in 0..seeds.addresses.len() {
+            match self.ask(seeds, dialer).await {
                 Ok(map) => {
-                    self.adopt(map, informants, dialer);
+                    self.replace_map(map, seeds, dialer);
                     outcome = Ok(());
                     break;
                 }
                 Err(fault) => outcome = Err(fault.into_not_sent()),
             }
-            informants.connection = None;
-            informants.addresses.rotate_left(1);
+            seeds.connection = None;
+            seeds.addresses.rotate_left(1);
         }
         self.is_reachable.store(outcome.is_ok(), SeqCst);
         outcome
     }
 
-    fn adopt(&self, map: SlotMap, informants: &mut Informants, dialer: &Dialer) {
+    fn replace_map(&self, map: SlotMap, seeds: &mut Seeds, dialer: &Dialer) {
         let before = std::mem::replace(&mut *self.map.lock(), map.clone());
         if matches!(self.layout, Layout::Cluster) {
             for (_, node) in map {
-                if !informants.addresses.contains(&node) {
-                    informants.addresses.push(node);
+                if !seeds.addresses.contains(&node) {
+                    seeds.addresses.push(node);
                 }
             }
         } else if !before.is_empty() && before != map {
             tracing::warn!("Sentinel has a new primary at {}", map[0].1);
-            dialer.hang_up_all();
+            dialer.close_connections();
         }
     }
 
-    async fn ask(&self, informants: &mut Informants, dialer: &Dialer) -> Result<SlotMap, Fault> {
-        let informant = &informants.addresses[0];
-        let connection = match informants.connection.take().filter(|open| !open.is_broken()) {
+    async fn ask(&self, seeds: &mut Seeds, dialer: &Dialer) -> Result<SlotMap, Fault> {
+        let seed = &seeds.addresses[0];
+        let connection = match seeds.connection.take().filter(|open| !open.is_broken()) {
             Some(open) => open,
             None => match &self.layout {
-                Layout::Sentinel { login, .. } => dialer.dial(informant, login, 0).await?,
-                _ => dialer.primary(informant).await?,
+                Layout::Sentinel { login, .. } => dialer.dial(seed, login, 0).await?,
+                _ => dialer.primary(seed).await?,
             },
         };
-        let connection = informants.connection.insert(connection);
+        let connection = seeds.connection.insert(connection);
         if let Layout::Sentinel { primary, .. } = &self.layout {
             let question = command!("SENTINEL", "get-master-addr-by-name", primary);
             let (host, port) = connection.query::<Option<_>>(question).await?.ok_or_else(|| {
                 Fault::NotSent(
-                    format!("Sentinel at {informant} knows no primary named {primary:?}").into(),
+                    format!("Sentinel at {seed} knows no primary named {primary:?}").into(),
                 )
             })?;
             return Ok(vec![(0..=0, Address { host, port })]);
         }
         let ranges: Vec<Vec<Value>> = connection.query(command!("CLUSTER", "SLOTS")).await?;
-        ranges.into_iter().map(|range| slot_range(range, informant)).collect()
+        ranges.into_iter().map(|range| slot_range(range, seed)).collect()
     }
 }
 
 /// Reads `[first, last, [host, port, …], replicas…]`.
 fn slot_range(
     mut range: Vec<Value>,
-    informant: &Address,
+    seed: &Address,
 ) -> Result<(RangeInclusive<Slot>, Address), Fault> {
     range.truncate(3);
     let (first, last, mut primary): (Slot, Slot, Vec<Value>) = parse(Value::Array(range))?;
     primary.truncate(2);
     let (host, port): (Option<String>, u16) = parse(Value::Array(primary))?;
     // A node that does not know its own address leaves it empty.
-    let host = host.filter(|host| !host.is_empty()).unwrap_or_else(|| informant.host.clone());
+    let host = host.filter(|host| !host.is_empty()).unwrap_or_else(|| seed.host.clone());
     Ok((first..=last, Address { host, port }))
 }

@@ -1,19 +1,24 @@
 //! Reading, as one replica of a service.
 //!
-//! The [`Consumer`] finds out which families to read and gives each to the [`Site`] of its slot.
-//! There a keeper renews the leases, readers fill each [`holding`] and the [`ledger`] settles them.
+//! The [`Consumer`] finds out which topics to read, and gives each as a [`Source`] to the
+//! [`SlotConsumer`] of its Cluster slot. That runs three kinds of task:
+//!
+//! - the lease manager renews the replica's leases and moves shards between replicas;
+//! - the readers read and claim entries, which the source's [`EntryFormat`] hands to the engine;
+//! - the acknowledger tells Redis what the engine has settled.
 
-mod advert;
-mod foreign;
-mod holding;
-mod keeper;
-mod ledger;
+mod acks;
+mod heartbeat;
+mod leased_source;
+mod leases;
+mod pending;
+mod plan;
 mod reader;
 mod selection;
 mod shards;
-mod site;
-mod tenancy;
-mod unpack;
+mod slot_consumer;
+mod slot_state;
+mod stream;
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -21,146 +26,183 @@ use foldhash::HashMap;
 use futures::future::{join_all, try_join_all};
 use parking_lot::Mutex;
 use postroad_core::{
-    Result, StartFrom,
+    Pattern, Result, StartFrom,
     transport::{Feed, Subscriptions},
 };
 
+pub(crate) use leases::run_until_finished;
+pub(crate) use pending::{Callers, PendingEntry};
+pub(crate) use plan::ReadPlan;
+pub(crate) use stream::{Arrival, DELIVERIES_AT_ONCE, EntryFormat, LeasedStream, Origin, Source};
+
 use crate::{
-    connection::Slot,
-    history,
-    hub::Hub,
-    names::Family,
+    names::{Topic, TopicKeys},
     registry::{self, Records},
-    script,
+    script::Call,
+    shared::Shared,
+    slot::Slot,
+    upkeep::Upkeep,
+    writer::Writers,
 };
-use advert::Advert;
-use site::{Site, Source};
+use heartbeat::Heartbeat;
+use slot_consumer::SlotConsumer;
+use slot_state::SlotState;
 
 pub(crate) struct Consumer {
-    hub: Arc<Hub>,
+    upkeep: Arc<Upkeep>,
+    writers: Arc<Writers>,
     wanted: Subscriptions,
     feed: Feed,
-    pub advert: Advert,
-    sites: Mutex<HashMap<Slot, Arc<Site>>>,
-    /// The families that a site has been given.
-    families: Mutex<BTreeSet<Family>>,
+    plan: ReadPlan,
+    heartbeat: Heartbeat,
+    slots: Mutex<HashMap<Slot, Arc<SlotConsumer>>>,
+    /// The topics that a slot's consumer has been given.
+    topics: Mutex<BTreeSet<Topic>>,
 }
 
 impl Consumer {
-    pub fn new(hub: Arc<Hub>, wanted: Subscriptions, feed: Feed) -> Arc<Self> {
-        let (sites, families) = Default::default();
-        Arc::new(Self { advert: Advert::new(&wanted), hub, wanted, feed, sites, families })
+    pub fn new(
+        upkeep: Arc<Upkeep>,
+        writers: Arc<Writers>,
+        wanted: Subscriptions,
+        feed: Feed,
+        plan: ReadPlan,
+    ) -> Self {
+        Self {
+            heartbeat: Heartbeat::new(Arc::clone(&upkeep.shared), &wanted),
+            upkeep,
+            writers,
+            wanted,
+            feed,
+            plan,
+            slots: Mutex::default(),
+            topics: Mutex::default(),
+        }
     }
 
     pub async fn start(self: Arc<Self>) -> Result<()> {
-        let hub = &self.hub;
-        let records = Records::read(hub).await?;
+        let Upkeep { shared, registry, .. } = &*self.upkeep;
+        let records = Records::read(shared).await?;
         self.choose_positions(&records).await?;
-        registry::record_subscriptions(hub, &self.wanted.events).await?;
-        self.advert.renew(hub).await?;
-        for source in Source::of_requests(hub, &self.wanted.requests, &self.feed) {
-            // Another service may have answered what a peer's stream holds.
-            if source.keys.is_foreign() {
-                let call = script::call(
-                    "start_at_end",
-                    (source.keys.meta(), source.stream_keys()),
-                    &*source.group,
-                );
-                hub.servers.query::<()>(source.keys.stream(), call).await?;
-            }
-            self.site_of(&source).add(source);
-        }
+        registry.record_subscriptions(&self.wanted.events).await?;
+        self.heartbeat.send().await?;
+        self.plan.requests.iter().for_each(|source| self.add_source(source.clone()));
         self.discover(&records).await?;
-        try_join_all(self.sites().iter().map(|site| site.tend())).await?;
-        // Siblings have shards to share with this replica.
-        registry::ring(hub, &hub.identity.service).await?;
-        self.sites().iter().for_each(Site::start);
-        hub.spawn("following the Redis registry", Arc::clone(&self).keep_discovering());
+        try_join_all(self.slots().iter().map(|slot| slot.renew())).await?;
+        // The other replicas have shards to share with this one.
+        registry.notify_siblings().await?;
+        self.slots().iter().for_each(SlotConsumer::start);
+        shared.spawn("following the Redis registry", Arc::clone(&self).keep_discovering());
         Ok(())
     }
 
-    /// Deals with the history of each family that the service has not subscribed to before.
+    pub async fn sibling_patterns(&self) -> Result<Vec<Pattern>> {
+        self.heartbeat.sibling_patterns(&self.upkeep.registry).await
+    }
+
+    /// Deals with the history of each topic that the service has not subscribed to before.
     async fn choose_positions(&self, records: &Records) -> Result<()> {
-        let (hub, service) = (&self.hub, self.hub.identity.service.as_str());
-        let families = self.wanted_families(records);
-        let new = families.iter().filter(|family| !records.subscribers(family).contains(&service));
-        let choices = new.map(async |family| {
-            let keys = hub.names.family(family);
-            // What was sent to the service is never skipped, except that in BunSane the inbox is
-            // all the history that there is.
-            let is_history = family.owner().is_none() || keys.is_foreign();
-            if hub.identity.settings.start_from != StartFrom::Now || !is_history {
-                return history::log_reach(hub, family).await;
+        let shared = &self.upkeep.shared;
+        let service = shared.identity.service.as_str();
+        let topics = self.wanted_topics(records);
+        let new = topics.iter().filter(|topic| !records.subscribers(topic).contains(&service));
+        let choices = new.map(async |topic| {
+            let source = (self.plan.source_of)(topic.clone());
+            if shared.identity.settings.start_from == StartFrom::Now && source.is_history {
+                let streams = source.keys.all_streams(registry::shard_count(shared, topic).await?);
+                start_at_end(shared, &source.keys, &streams).await
+            } else {
+                self.upkeep.trimmer.log_history_start(topic).await
             }
-            let streams = keys.all_streams(registry::shard_count(hub, family).await?);
-            let call = script::call("start_at_end", (keys.meta(), streams), service);
-            Ok(hub.servers.query(keys.stream(), call).await?)
         });
         try_join_all(choices.collect::<Vec<_>>()).await.map(drop)
     }
 
-    fn wanted_families(&self, records: &Records) -> BTreeSet<Family> {
-        let (service, patterns) = (&self.hub.identity.service, &self.wanted.events);
-        let known = records.families.keys().filter(|family| family.is_read_by(service, patterns));
-        let named = self.hub.names.families_for(patterns).into_iter();
-        named.chain(known.cloned()).chain([Family::Inbox(service.clone())]).collect()
+    fn wanted_topics(&self, records: &Records) -> BTreeSet<Topic> {
+        let (service, patterns) = (&self.upkeep.shared.identity.service, &self.wanted.events);
+        let recorded = records.topics.keys().filter(|topic| topic.is_read_by(service, patterns));
+        let inbox = Topic::Inbox(service.clone());
+        self.plan.topics.iter().chain(recorded).cloned().chain([inbox]).collect()
     }
 
-    /// Takes on the families that are new to this replica, and records those that the registry lacks.
+    /// Takes on the topics that are new to this replica, and records those that the registry lacks.
     async fn discover(&self, records: &Records) -> Result<()> {
-        for family in self.wanted_families(records) {
-            if self.families.lock().insert(family.clone()) {
-                let source = Source::of_events(&self.hub, family, &self.wanted, &self.feed);
-                self.site_of(&source).add(source);
+        for topic in self.wanted_topics(records) {
+            let is_new = self.topics.lock().insert(topic.clone());
+            if is_new {
+                self.add_source((self.plan.source_of)(topic));
             }
         }
-        let mut unknown = self.families.lock().clone();
-        unknown.retain(|family| !records.families.contains_key(family));
-        let unknown = Vec::from_iter(unknown.iter().map(|family| (family, 0)));
-        Ok(registry::record_families(&self.hub, &unknown).await?)
+        let topics = self.topics.lock().clone();
+        let unrecorded = topics.iter().filter(|topic| !records.topics.contains_key(topic));
+        Ok(self.upkeep.registry.record_topics(&Vec::from_iter(unrecorded), 0).await?)
     }
 
     async fn keep_discovering(self: Arc<Self>) {
-        let hub = &self.hub;
-        let mut vital = hub.vitals.register("the Redis registry");
-        let mut changes = hub.registry.records.subscribe();
+        let mut vital = self.upkeep.shared.vitals.register("the Redis registry");
+        let mut changes = self.upkeep.registry.watch();
         loop {
             let records = Arc::clone(&changes.borrow_and_update());
-            let round = async {
-                let was_listed = self.advert.renew(hub).await?;
-                let recorded = records.services.get(&hub.identity.service);
-                let has_all =
-                    |own: &Vec<_>| self.wanted.events.iter().all(|pattern| own.contains(pattern));
-                if !was_listed || !recorded.is_some_and(has_all) {
-                    registry::record_subscriptions(hub, &self.wanted.events).await?;
-                }
-                self.discover(&records).await
-            };
-            let outcome = round.await;
-            self.sites().iter().for_each(Site::start);
+            let outcome = self.stay_on_record(&records).await;
+            self.slots().iter().for_each(SlotConsumer::start);
             if vital.report(outcome).await.is_some()
-                && tokio::time::timeout(keeper::tick(hub), changes.changed()).await.is_ok()
+                && tokio::time::timeout(self.plan.renewal_interval(), changes.changed())
+                    .await
+                    .is_ok()
             {
-                self.sites().iter().for_each(|site| site.ledger.poke.notify_one());
+                self.slots().iter().for_each(|slot| slot.renew_soon());
             }
         }
     }
 
-    fn site_of(&self, source: &Source) -> Arc<Site> {
-        let slot = self.hub.servers.slot(source.keys.stream());
-        let new = || Site::new(Arc::clone(&self.hub), slot, self.feed.clone());
-        Arc::clone(self.sites.lock().entry(slot).or_insert_with(new))
+    /// Sends the heartbeat, and writes again whatever the registry has lost of this replica.
+    async fn stay_on_record(&self, records: &Records) -> Result<()> {
+        let was_listed = self.heartbeat.send().await?;
+        let recorded = records.services.get(&self.upkeep.shared.identity.service);
+        let has_all = |own: &Vec<_>| self.wanted.events.iter().all(|pattern| own.contains(pattern));
+        if !was_listed || !recorded.is_some_and(has_all) {
+            self.upkeep.registry.record_subscriptions(&self.wanted.events).await?;
+        }
+        self.discover(records).await
     }
 
-    fn sites(&self) -> Vec<Arc<Site>> {
-        self.sites.lock().values().cloned().collect()
+    fn add_source(&self, source: Source) {
+        let slot = self.upkeep.shared.servers.slot(source.keys.stream());
+        let mut slots = self.slots.lock();
+        let consumer = slots.entry(slot).or_insert_with(|| {
+            Arc::new(SlotConsumer::new(SlotState::new(
+                Arc::clone(&self.upkeep),
+                Arc::clone(&self.writers),
+                slot,
+                self.feed.clone(),
+                &self.plan,
+            )))
+        });
+        consumer.add(source);
+    }
+
+    fn slots(&self) -> Vec<Arc<SlotConsumer>> {
+        self.slots.lock().values().cloned().collect()
     }
 
     /// Writes out what is settled, releases the rest, and removes this replica's names.
     pub async fn leave(&self) -> Result<()> {
-        let left = join_all(self.sites().iter().map(|site| site.leave())).await;
-        self.advert.withdraw(&self.hub).await?;
-        registry::ring(&self.hub, &self.hub.identity.service).await?;
+        let left = join_all(self.slots().iter().map(|slot| slot.leave())).await;
+        self.heartbeat.withdraw().await?;
+        self.upkeep.registry.notify_siblings().await?;
         left.into_iter().collect()
     }
+}
+
+/// Has this service skip what `streams` hold, unless it has read them before.
+pub(crate) async fn start_at_end(
+    shared: &Shared,
+    keys: &TopicKeys,
+    streams: impl redis::ToRedisArgs,
+) -> Result<()> {
+    let call = Call::new("start_at_end")
+        .key("meta", &keys.meta())
+        .keys("streams", streams)
+        .text("service", &*shared.identity.service);
+    Ok(shared.servers.query(keys.stream(), call.build()).await?)
 }

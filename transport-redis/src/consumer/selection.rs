@@ -6,26 +6,24 @@ use std::sync::{Arc, atomic::Ordering::SeqCst};
 
 use postroad_core::transport::Room;
 
-use super::holding::Holding;
+use super::stream::LeasedStream;
 
 /// An entry's size is known only once it is read, so this is what bounds a read's memory.
 const MOST_ENTRIES: usize = 32;
-/// Entries of few messages, as a trickle of emits or a peer writes them, are read in larger
-/// numbers. Reads of 32 would spend their time on round trips.
-const MOST_THIN_ENTRIES: usize = 64;
-/// A peer's entries take longer to parse, and gain from larger reads still.
-const MOST_FOREIGN_ENTRIES: usize = 128;
-/// An entry with fewer messages than this is thin.
-const THIN: usize = 8;
-/// How many such reads follow each other, two at a time, so that Redis and the decoder overlap.
-const THIN_READS: usize = 16;
+/// An entry with fewer messages than this is small. A backlog of small entries is read in larger
+/// numbers, since reads of 32 would spend their time on round trips.
+const SMALL: usize = 8;
+/// How many reads of small entries follow each other. Two are in flight at a time, so that Redis
+/// and the decoder work at once.
+const MOST_READS: usize = 16;
 /// How many streams that had no backlog are looked at beside those that have.
 const MOST_QUIET: usize = 32;
 /// With thousands of streams each read takes more of them, so that all come up within so many reads.
 const MOST_TURNS: usize = 32;
 
 pub(super) struct Selection {
-    pub streams: Vec<Arc<Holding>>,
+    pub streams: Vec<Arc<LeasedStream>>,
+    /// The most entries to read of each stream.
     pub count: usize,
     /// How often the read is made.
     pub reads: usize,
@@ -36,14 +34,16 @@ pub(super) struct Selection {
 pub(super) struct Selector {
     entry_messages: usize,
     entry_bytes: usize,
-    /// Where the next turn begins, among streams with a backlog and among the rest.
-    cursors: [usize; 2],
+    /// Where the next turn begins among the streams with a backlog.
+    next_busy: usize,
+    /// Where it begins among the rest.
+    next_quiet: usize,
 }
 
 impl Default for Selector {
     /// Until entries have been seen they are taken to be as large as they get.
     fn default() -> Self {
-        Self { entry_messages: 32, entry_bytes: 1 << 20, cursors: [0; 2] }
+        Self { entry_messages: 32, entry_bytes: 1 << 20, next_busy: 0, next_quiet: 0 }
     }
 }
 
@@ -66,34 +66,38 @@ impl Selector {
     }
 
     /// `room` is the least that any of the streams' lanes has.
-    pub fn select(&mut self, eligible: &[&Arc<Holding>], room: Room) -> Selection {
+    pub fn select(&mut self, eligible: &[&Arc<LeasedStream>], room: Room) -> Selection {
         let budget = self.entries_for(room);
         let (busy, quiet): (Vec<_>, Vec<_>) =
-            eligible.iter().copied().partition(|holding| holding.has_backlog.load(SeqCst));
+            eligible.iter().copied().partition(|stream| stream.has_backlog.load(SeqCst));
         let most_busy = budget.min(MOST_ENTRIES.max(busy.len() / MOST_TURNS));
-        let mut streams = in_turn(&busy, most_busy, &mut self.cursors[0]);
+        let mut streams = in_turn(&busy, most_busy, &mut self.next_busy);
         let sharing = if busy.is_empty() { quiet.len() } else { streams.len() };
         let most_quiet =
             if busy.is_empty() { usize::MAX } else { MOST_QUIET.max(quiet.len() / MOST_TURNS) };
-        streams.extend(in_turn(&quiet, most_quiet, &mut self.cursors[1]));
-        let has_thin_backlog = !busy.is_empty() && self.entry_messages < THIN;
-        let most = match has_thin_backlog {
-            true if busy.iter().all(|holding| holding.source.keys.is_foreign()) => {
-                MOST_FOREIGN_ENTRIES
-            }
-            true => MOST_THIN_ENTRIES,
-            false => MOST_ENTRIES,
+        streams.extend(in_turn(&quiet, most_quiet, &mut self.next_quiet));
+        let has_small_backlog = !busy.is_empty() && self.entry_messages < SMALL;
+        let most = if has_small_backlog {
+            let limits = busy.iter().map(|stream| stream.source.format.most_small_entries());
+            limits.min().unwrap_or(MOST_ENTRIES)
+        } else {
+            MOST_ENTRIES
         };
-        // With 2, a stream that gives one entry is known to have no more.
+        // A stream counts as having a backlog when a read returns `count` entries of it. So the count
+        // is at least 2, or every single event would look like a backlog.
         let count = (budget.min(most * 2) / sharing.max(1)).clamp(budget.min(2), most);
-        let reads = if has_thin_backlog { budget / (count * sharing.max(1)) } else { 1 };
-        let reads = reads.clamp(1, THIN_READS);
+        let reads = if has_small_backlog { budget / (count * sharing.max(1)) } else { 1 };
+        let reads = reads.clamp(1, MOST_READS);
         Selection { is_complete: streams.len() == eligible.len(), streams, count, reads }
     }
 }
 
-fn in_turn(streams: &[&Arc<Holding>], most: usize, cursor: &mut usize) -> Vec<Arc<Holding>> {
+fn in_turn(
+    streams: &[&Arc<LeasedStream>],
+    most: usize,
+    cursor: &mut usize,
+) -> Vec<Arc<LeasedStream>> {
     let (start, taken) = (*cursor % streams.len().max(1), most.min(streams.len()));
     *cursor = start + taken;
-    streams.iter().cycle().skip(start).take(taken).map(|&holding| Arc::clone(holding)).collect()
+    streams.iter().cycle().skip(start).take(taken).map(|&stream| Arc::clone(stream)).collect()
 }

@@ -1,95 +1,98 @@
-//! Sharing a family's shards among a service's replicas.
+//! Sharing a topic's shards among a service's replicas.
 //!
-//! No replica decides for another: each works out its own quota from the same list, drains and gives
-//! up what is over it, and takes free shards up to it.
+//! No replica decides for another. Each works out its own quota from the same list of replicas. It
+//! drains and gives up what is over the quota, and takes free shards up to it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::SeqCst},
 };
 
 use foldhash::HashMap;
-use postroad_core::Result;
-use redis::{Cmd, Value};
+use postroad_core::transport::Settle;
+use redis::Cmd;
 use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
 use super::{
-    holding::Holding,
-    keeper::tick,
-    site::{Class, Site, Source},
+    slot_state::{ReaderKind, SlotState},
+    stream::{LeasedStream, Source},
 };
-use crate::{connection::parse, names::shard_of, registry, script};
+use crate::{
+    script::{Call, results},
+    slot::shard_of,
+};
 
-/// What a renewal found.
-pub(super) struct Census {
-    /// 0 until the family has had a keyed event.
-    pub count: u16,
-    /// The replicas that are not stopping.
-    pub staying: BTreeSet<String>,
-    /// The shards that have a live owner.
-    pub owners: HashMap<u16, String>,
+results! {
+    /// Who has a topic's shards, as a renewal found it.
+    pub(super) struct ShardOwnership {
+        /// It is 0 until the topic has had a keyed event.
+        count: u16,
+        /// The live replicas that are not stopping.
+        staying: BTreeSet<String>,
+        /// The shards that have a live owner.
+        owners: HashMap<u16, String>,
+    }
 }
 
 #[derive(Clone, Copy)]
 pub(super) enum Move {
-    /// Also for a shard that is held, to move it to the present consumer's group.
+    /// This also moves a shard that is ours already to the group of the present consumer name.
     Take(u16),
-    Give(u16),
+    GiveUp(u16),
 }
 
-/// What one step of a move came to.
-pub(super) struct Step {
-    pub state: State,
-    is_data_lost: bool,
-    has_pending: bool,
-    has_unread: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum State {
-    Refused,
-    Done,
-    /// The same command moves the next pending entries.
-    Unfinished,
-}
-
-impl Step {
-    pub fn parse(reply: Value) -> Result<Self> {
-        let (state, is_data_lost, has_pending, has_unread): (u8, _, _, _) = parse(reply)?;
-        let state = match state {
-            0 => State::Refused,
-            1 => State::Done,
-            _ => State::Unfinished,
-        };
-        Ok(Self { state, is_data_lost, has_pending, has_unread })
+results! {
+    /// What one step of a move came to.
+    pub(super) struct MoveStep {
+        /// Whether the shard is not ours to move.
+        is_refused: bool,
+        is_finished: bool,
+        is_data_lost: bool,
+        has_pending: bool,
+        has_unread: bool,
     }
 }
 
+impl MoveStep {
+    /// Whether the same command must run again, to move the next pending entries.
+    pub fn has_more(&self) -> bool {
+        !self.is_refused && !self.is_finished
+    }
+}
+
+/// How far a shard is on its way to being given up.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Drain {
+    #[default]
+    NotRecalled,
+    Draining,
+    Drained,
+}
+
+/// This replica's shards of one topic.
 #[derive(Default)]
 pub(super) struct Shards {
     count: u16,
-    owned: BTreeMap<u16, Owned>,
-    /// Since when each renewal has found a shard with no owner, and the same replicas.
+    owned: BTreeMap<u16, OwnedShard>,
+    /// Since when every renewal has found a shard with no owner, and these same replicas.
     unowned: Option<(Instant, BTreeSet<String>)>,
-    /// The replicas that left a shard with no owner for too long.
-    neglected_by: BTreeSet<String>,
+    /// The replicas that together left a shard with no owner for too long.
+    left_unowned_by: BTreeSet<String>,
 }
 
-struct Owned {
-    holding: Arc<Holding>,
+struct OwnedShard {
+    stream: Arc<LeasedStream>,
     recalled_at: Option<Instant>,
 }
 
-impl Owned {
-    /// `None` unless it was recalled. Handlers that outlast the drain are cancelled.
-    fn has_drained(&self, site: &Site) -> Option<bool> {
-        let waited = self.recalled_at?.elapsed();
-        // At a stop it is the engine that cuts off, perhaps after a longer drain.
-        if waited >= site.hub.identity.settings.drain && !site.feed.is_stopped() {
-            self.holding.lease.revoke();
+impl OwnedShard {
+    fn drain(&self) -> Drain {
+        match self.recalled_at {
+            None => Drain::NotRecalled,
+            Some(_) if self.stream.is_idle() => Drain::Drained,
+            Some(_) => Drain::Draining,
         }
-        Some(self.holding.is_idle())
     }
 }
 
@@ -98,172 +101,205 @@ impl Shards {
         self.count
     }
 
-    pub fn holdings(&self) -> impl Iterator<Item = &Arc<Holding>> {
-        self.owned.values().map(|owned| &owned.holding)
+    pub fn owned(&self) -> impl Iterator<Item = u16> {
+        self.owned.keys().copied()
     }
 
-    /// For each recalled shard, whether it has drained.
-    pub fn drained(&self, site: &Site) -> impl Iterator<Item = bool> {
-        self.owned.values().filter_map(|owned| owned.has_drained(site))
+    pub fn streams(&self) -> impl Iterator<Item = &Arc<LeasedStream>> {
+        self.owned.values().map(|owned| &owned.stream)
     }
 
-    pub fn plan(
+    /// The state of the shard whose drain is furthest along.
+    pub fn drain(&self) -> Drain {
+        self.owned.values().map(OwnedShard::drain).max().unwrap_or_default()
+    }
+
+    /// Cancels the handlers that have outlasted the drain of a recalled shard.
+    pub fn revoke_overdue(&self, state: &SlotState) {
+        let limit = state.shared.identity.settings.drain;
+        for owned in self.owned.values() {
+            // At a stop it is the engine that cancels them, perhaps after a longer drain.
+            if owned.recalled_at.is_some_and(|at| at.elapsed() >= limit) && !state.feed.is_stopped()
+            {
+                owned.stream.lease().revoke();
+            }
+        }
+    }
+
+    /// Extends the leases of our shards, recalls those over the quota, and returns the moves to make.
+    pub fn rebalance(
         &mut self,
-        site: &Site,
+        state: &SlotState,
         source: &Source,
-        census: Census,
+        ownership: &ShardOwnership,
         until: Instant,
     ) -> Vec<Move> {
-        let me = site.hub.identity.replica.as_str();
-        let is_mine = |shard: &u16| census.owners.get(shard).is_some_and(|owner| owner == me);
-        let (before, is_same_layout) = (self.owned.len(), self.count == census.count);
-        self.count = census.count;
-        self.owned.retain(|shard, Owned { holding, recalled_at }| {
-            let is_held = holding.lease.renew(until) || recalled_at.is_some();
-            let stays = is_held && is_same_layout && is_mine(shard);
-            if !stays {
-                holding.lease.revoke();
-            }
-            stays
-        });
-        if self.owned.len() < before {
-            site.note_lost_lease(Class::Shards);
-        }
-
-        let group = site.group(Class::Shards, &site.consumer(Class::Shards));
-        self.note_neglect(site, &census);
-        let mut room = self.quota(site, source, &census);
-        let mut moves = Vec::new();
-        for (&shard, owned) in &mut self.owned {
-            if owned.recalled_at.is_none() && room == 0 {
+        let me = state.shared.identity.replica.as_str();
+        self.extend_leases(state, ownership, until);
+        self.watch_for_unowned(state, ownership);
+        let mut room = self.quota(me, source, ownership);
+        for owned in self.owned.values_mut().filter(|owned| owned.recalled_at.is_none()) {
+            if room > 0 {
+                room -= 1;
+            } else {
                 owned.recalled_at = Some(Instant::now());
-                owned.holding.lease.recall();
+                owned.stream.lease().recall();
             }
-            room -= usize::from(owned.recalled_at.is_none());
-            match owned.has_drained(site) {
-                Some(true) => moves.push(Move::Give(shard)),
-                None if owned.holding.group() != group => moves.push(Move::Take(shard)),
-                _ => {}
+        }
+        self.revoke_overdue(state);
+
+        let group = state.group(ReaderKind::Shards, &state.consumer_name(ReaderKind::Shards));
+        let mut moves = Vec::new();
+        for (&shard, owned) in &self.owned {
+            match owned.drain() {
+                Drain::Drained => moves.push(Move::GiveUp(shard)),
+                Drain::NotRecalled if owned.stream.pending.group() != group => {
+                    moves.push(Move::Take(shard));
+                }
+                Drain::NotRecalled | Drain::Draining => {}
             }
         }
         // Each replica begins its search elsewhere, so that few ask for the same shard.
         let first = shard_of(me.as_bytes(), self.count);
-        for shard in
-            (first..self.count).chain(0..first).filter(|shard| !self.owned.contains_key(shard))
-        {
-            let is_free = is_mine(&shard) || !census.owners.contains_key(&shard);
-            if is_free && room > 0 {
+        for shard in (first..self.count).chain(0..first) {
+            let owner = ownership.owners.get(&shard);
+            if self.owned.contains_key(&shard) || owner.is_some_and(|owner| owner != me) {
+                continue;
+            }
+            if room > 0 {
                 room -= 1;
                 moves.push(Move::Take(shard));
-            } else if is_mine(&shard) {
-                moves.push(Move::Give(shard));
+            } else if owner.is_some() {
+                // Redis has the shard as ours, though we do not read it.
+                moves.push(Move::GiveUp(shard));
             }
         }
         moves
     }
 
+    /// Extends the leases of the shards that are still ours, and drops the others.
+    fn extend_leases(&mut self, state: &SlotState, ownership: &ShardOwnership, until: Instant) {
+        let me = state.shared.identity.replica.as_str();
+        let (before, is_same_count) = (self.owned.len(), self.count == ownership.count);
+        self.count = ownership.count;
+        self.owned.retain(|shard, OwnedShard { stream, recalled_at }| {
+            let was_renewed = stream.lease().renew(until);
+            let is_ours = ownership.owners.get(shard).is_some_and(|owner| owner == me);
+            let stays = (was_renewed || recalled_at.is_some()) && is_same_count && is_ours;
+            if !stays {
+                stream.lease().revoke();
+            }
+            stays
+        });
+        if self.owned.len() < before {
+            state.next_epoch_after_lost_lease(ReaderKind::Shards);
+        }
+    }
+
     /// How many shards this replica is to have, from now on.
-    fn quota(&self, site: &Site, source: &Source, census: &Census) -> usize {
-        let me = site.hub.identity.replica.as_str();
-        if !census.staying.contains(me) {
+    fn quota(&self, me: &str, source: &Source, ownership: &ShardOwnership) -> usize {
+        if !ownership.staying.contains(me) {
             0
-        } else if self.neglected_by == census.staying {
-            usize::from(census.count).div_ceil(census.staying.len())
+        } else if self.left_unowned_by == ownership.staying {
+            usize::from(ownership.count).div_ceil(ownership.staying.len())
         } else {
-            fair_share(source, census, me)
+            fair_share(me, source, ownership)
         }
     }
 
     /// Replicas of release 0.1.0 share the remainder in another way, so beside them a shard can be
     /// nobody's. Then every replica offers to take one more, until a replica comes or goes.
-    fn note_neglect(&mut self, site: &Site, census: &Census) {
+    fn watch_for_unowned(&mut self, state: &SlotState, ownership: &ShardOwnership) {
+        if ownership.owners.len() >= usize::from(ownership.count) {
+            self.unowned = None;
+            return;
+        }
         match &self.unowned {
-            _ if census.owners.len() >= usize::from(census.count) => self.unowned = None,
-            Some((since, replicas)) if *replicas == census.staying => {
-                if since.elapsed() > tick(&site.hub) {
-                    self.neglected_by.clone_from(replicas);
+            Some((since, replicas)) if *replicas == ownership.staying => {
+                if since.elapsed() > state.renewal_interval {
+                    self.left_unowned_by.clone_from(replicas);
                 }
             }
-            _ => self.unowned = Some((Instant::now(), census.staying.clone())),
+            _ => self.unowned = Some((Instant::now(), ownership.staying.clone())),
         }
     }
 
-    pub fn command(&self, site: &Site, source: &Source, shard_move: Move, consumer: &str) -> Cmd {
+    pub fn move_command(
+        &self,
+        state: &SlotState,
+        source: &Source,
+        shard_move: Move,
+        consumer: &str,
+    ) -> Cmd {
         let (keys, service) = (&source.keys, source.group.as_str());
-        let lease_epoch = site.lease_epoch(Class::Shards);
-        match shard_move {
-            Move::Take(shard) => script::call(
-                "take",
-                (
-                    keys.owners(service),
-                    keys.replicas(service),
-                    keys.meta(),
-                    keys.shard(shard, self.count),
-                ),
-                (consumer, service, shard, self.count, lease_epoch),
-            ),
-            Move::Give(shard) => script::call(
-                "give",
-                (keys.owners(service), keys.shard(shard, self.count)),
-                (consumer, service, shard, lease_epoch),
-            ),
-        }
+        let (Move::Take(shard) | Move::GiveUp(shard)) = shard_move;
+        let call = match shard_move {
+            Move::Take(_) => Call::new("take_shard")
+                .key("replicas", &keys.replicas(service))
+                .key("meta", &keys.meta())
+                .text("shards", self.count),
+            Move::GiveUp(_) => Call::new("give_up_shard"),
+        };
+        call.key("owners", &keys.owners(service))
+            .key("stream", &keys.shard(shard, self.count))
+            .text("consumer", consumer)
+            .text("service", service)
+            .text("shard", shard)
+            .number("lease_epoch", state.lease_epoch(ReaderKind::Shards))
+            .build()
     }
 
-    /// Notes the outcome of a move's step.
-    pub fn moved(
+    pub fn apply_step(
         &mut self,
-        site: &Site,
+        state: &SlotState,
         source: &Arc<Source>,
         shard_move: Move,
-        step: &Step,
+        step: &MoveStep,
         consumer: &str,
         until: Instant,
     ) {
-        let (Move::Take(shard) | Move::Give(shard)) = shard_move;
+        let (Move::Take(shard) | Move::GiveUp(shard)) = shard_move;
+        let key = source.keys.shard(shard, self.count);
         if step.is_data_lost {
-            let key = source.keys.shard(shard, self.count);
-            site.hub.report_loss(format_args!("{key} or an unsettled entry in it is gone"));
+            state.upkeep.losses.report(format_args!("{key} or an unsettled entry in it is gone"));
         }
-        match (shard_move, step.state) {
-            (_, State::Unfinished) => {}
-            (Move::Take(_), State::Done) => {
-                let owned = self.owned.entry(shard).or_insert_with(|| {
-                    let (key, lease) = (source.keys.shard(shard, self.count), site.feed.lease());
-                    lease.renew(until);
-                    let lane = site.feed.events().clone();
-                    Owned {
-                        holding: Holding::new(source, key.into(), lane, lease, &site.ledger),
-                        recalled_at: None,
-                    }
+        if step.has_more() {
+            return;
+        }
+        if step.is_refused {
+            // Another replica was quicker. Other shards may still be free, so we look again at once.
+            state.renew_now.notify_one();
+            if let Some(owned) = self.owned.remove(&shard) {
+                owned.stream.lease().revoke();
+                state.next_epoch_after_lost_lease(ReaderKind::Shards);
+            }
+            return;
+        }
+        match shard_move {
+            Move::Take(_) => {
+                let OwnedShard { stream, .. } = self.owned.entry(shard).or_insert_with(|| {
+                    let lane = state.feed.events().clone();
+                    let stream = state.lease_stream(source, key.into(), lane, until);
+                    OwnedShard { stream, recalled_at: None }
                 });
-                let group = site.group(Class::Shards, consumer);
-                owned.holding.enter_group(group, step.has_pending, step.has_unread);
+                stream.pending.has_unclaimed.store(step.has_pending, SeqCst);
+                stream.has_backlog.store(step.has_unread, SeqCst);
+                stream.pending.set_group(state.group(ReaderKind::Shards, consumer));
             }
-            (Move::Give(_), State::Done) => {
-                self.owned.remove(&shard).inspect(|owned| owned.holding.lease.revoke());
-                registry::ring_soon(&site.hub);
-            }
-            (_, State::Refused) => {
-                // Another replica was quicker. Other shards may still be free, and must not wait a tick.
-                site.ledger.poke.notify_one();
+            Move::GiveUp(_) => {
                 if let Some(owned) = self.owned.remove(&shard) {
-                    owned.holding.lease.revoke();
-                    site.note_lost_lease(Class::Shards);
+                    owned.stream.lease().revoke();
                 }
+                state.upkeep.registry.notify_siblings_soon();
             }
         }
-    }
-
-    pub fn give_up_all(&self) -> impl Iterator<Item = Move> {
-        self.owned.keys().map(|&shard| Move::Give(shard))
     }
 }
 
-/// An equal share. The replicas that rank first for this family share the remainder. A replica's
+/// An equal share. The replicas that rank first for this topic share the remainder. A replica's
 /// rank does not depend on the others, so one that comes or goes changes few quotas.
-fn fair_share(source: &Source, census: &Census, me: &str) -> usize {
-    let (shards, replicas) = (usize::from(census.count), census.staying.len());
+fn fair_share(me: &str, source: &Source, ownership: &ShardOwnership) -> usize {
+    let (shards, replicas) = (usize::from(ownership.count), ownership.staying.len());
     if shards % replicas == 0 {
         return shards / replicas;
     }
@@ -271,6 +307,6 @@ fn fair_share(source: &Source, census: &Census, me: &str) -> usize {
         Sha256::new_with_prefix(source.keys.stream()).chain_update(replica).finalize()
     };
     let own_score = score(me);
-    let rank = census.staying.iter().filter(|replica| score(replica) < own_score).count();
+    let rank = ownership.staying.iter().filter(|replica| score(replica) < own_score).count();
     shards / replicas + usize::from(rank < shards % replicas)
 }

@@ -4,85 +4,81 @@ use std::collections::BTreeSet;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use postroad_core::{
-    Pattern, Result,
+    Result, SmolStr,
     transport::{Backlog, ServiceStatus},
 };
 
-use super::{backlog, peers};
+use super::backlog::BacklogCounter;
 use crate::{
     connection::command,
-    hub::Hub,
-    names::Family,
-    registry::{Records, Routes},
+    names::Topic,
+    registry::{self, Records, Routes},
+    shared::Shared,
 };
 
-pub(super) async fn of_services(hub: &Hub, only: Option<&str>) -> Result<Vec<ServiceStatus>> {
-    let mut records = Records::read(hub).await?;
-    // Events may be waiting for a service that has never started, or whose name was mistyped.
-    for family in records.families.keys() {
-        if let Family::Inbox(service) = family {
-            records.services.entry(service.clone()).or_default();
-        }
-    }
-    let (peers, letters) = (peers::services(hub).await?, peers::shared_letters(hub).await?);
-    for (service, _) in &peers {
-        records.services.entry(service.clone()).or_default();
-    }
-    let mut statuses = Vec::new();
-    for (service, patterns) in &records.services {
-        if only.is_none_or(|only| only == service) {
-            let foreign = peers.iter().find(|(own, _)| own == service).map(|(_, family)| family);
-            let mut status = of_service(hub, &records, service, patterns, foreign).await?;
-            if let Some(letters) = &letters {
-                status.dead_letters = letters.get(service.as_str()).copied().unwrap_or(0);
-            }
-            statuses.push(status);
-        }
-    }
-    Ok(statuses)
+/// A topic that a service reads though the registry may not say so, and the replicas that are seen there.
+pub(crate) struct Unrecorded {
+    pub topic: Topic,
+    pub replicas: Vec<String>,
 }
 
-/// `foreign` is the peers' stream in which the service has a group or its inbox.
-async fn of_service(
-    hub: &Hub,
+/// The services that have listened, and those that have an inbox. Events may be waiting for a
+/// service that has never started, or whose name was mistyped.
+pub(crate) fn services(records: &Records) -> BTreeSet<SmolStr> {
+    let inboxes = records.topics.keys().filter(|topic| matches!(topic, Topic::Inbox(_)));
+    records.services.keys().chain(inboxes.filter_map(Topic::owner)).cloned().collect()
+}
+
+pub(crate) async fn of_service(
+    shared: &Shared,
+    counter: &BacklogCounter,
     records: &Records,
     service: &str,
-    patterns: &[Pattern],
-    foreign: Option<&Family>,
+    unrecorded: Option<Unrecorded>,
 ) -> Result<ServiceStatus> {
-    let running = Routes::read(hub, service, &[]).await?;
-    let (mut live_patterns, mut requests) = (BTreeSet::new(), BTreeSet::new());
     let mut status = ServiceStatus::default();
+    status.service = service.into();
+    status.patterns = records.services.get(service).cloned().unwrap_or_default();
+
+    let running = registry::running_replicas(shared, service, &[]).await?;
+    let (mut live_patterns, mut requests) = (BTreeSet::new(), BTreeSet::new());
     for (routes, stalls) in running.values().map(|json| Routes::from_json(json)) {
         live_patterns.extend(routes.events);
         requests.extend(routes.requests);
         status.stalls.extend(stalls);
     }
-    let live_patterns = Vec::from_iter(live_patterns);
-    let mut backlogs = Vec::new();
-    let mut peers = Vec::new();
-    if let Some(family) = foreign {
-        peers = peers::replicas(hub, service, family).await?;
-    }
-    let own = records.families.keys().filter(|family| family.is_read_by(service, patterns));
-    for family in BTreeSet::from_iter(own.chain(foreign)) {
-        let is_read = !running.is_empty() && family.is_read_by(service, &live_patterns)
-            || !peers.is_empty() && Some(family) == foreign;
-        backlogs.push(backlog_of(hub, family, service, is_read));
-    }
-    let dead_letters = hub.names.dead_letters(service);
-    status.service = service.into();
-    status.replicas = running.into_keys().chain(peers).collect();
-    status.patterns = patterns.to_vec();
-    status.live_patterns = live_patterns;
+    status.live_patterns = live_patterns.into_iter().collect();
     status.requests = requests.into_iter().collect();
+
+    let mut topics: BTreeSet<_> =
+        records.topics.keys().filter(|topic| topic.is_read_by(service, &status.patterns)).collect();
+    topics.extend(unrecorded.as_ref().map(|unrecorded| &unrecorded.topic));
+    let mut backlogs = Vec::new();
+    for topic in topics {
+        let is_read_there =
+            |other: &Unrecorded| other.topic == *topic && !other.replicas.is_empty();
+        let is_read = !running.is_empty() && topic.is_read_by(service, &status.live_patterns)
+            || unrecorded.as_ref().is_some_and(is_read_there);
+        backlogs.push(backlog_of(shared, counter, topic, service, is_read));
+    }
     status.backlogs = stream::iter(backlogs).buffered(8).try_collect().await?;
-    status.dead_letters = hub.servers.query(&dead_letters, command!("XLEN", &dead_letters)).await?;
+
+    status.replicas = running.into_keys().collect();
+    status.replicas.extend(unrecorded.into_iter().flat_map(|unrecorded| unrecorded.replicas));
+    let letters = shared.keys.dead_letters(service);
+    status.dead_letters = shared.servers.query(&letters, command!("XLEN", &letters)).await?;
     Ok(status)
 }
 
-async fn backlog_of(hub: &Hub, family: &Family, service: &str, is_read: bool) -> Result<Backlog> {
-    let mut backlog = backlog::count(hub, family, service).await?;
-    (backlog.source, backlog.is_read) = (family.label(), is_read);
+async fn backlog_of(
+    shared: &Shared,
+    counter: &BacklogCounter,
+    topic: &Topic,
+    service: &str,
+    is_read: bool,
+) -> Result<Backlog> {
+    let mut backlog = counter.count(shared, topic, service).await?;
+    backlog.source = topic.label();
+    backlog.is_read = is_read;
     Ok(backlog)
 }

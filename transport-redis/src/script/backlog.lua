@@ -1,59 +1,64 @@
 -- Counting a service's backlog. An entry holds 1 to 64 events, so each is looked at, in steps.
 
+-- A batch begins with its version and its count. Any other entry is one event.
 local function events_in(entry)
-  local batch = record_of(entry[2]).postroad
+  local batch = table_of(entry[2]).postroad
   return batch and string.byte(batch, 1) == 1 and string.byte(batch, 2) or 1
 end
 
--- KEYS: streams... ARGV: service. Returns Redis's time, and for each stream with a backlog: its key,
--- the service's position, its oldest pending id, and its oldest and newest unread ids.
-function ops.positions()
+-- Returns where the service stands in each stream in which it has a backlog.
+function ops.positions(keys, args)
   local positions = {}
-  for _, stream in ipairs(KEYS) do
+  for _, stream in ipairs(keys.streams) do
     if call('XLEN', stream) > 0 then
-      local groups = groups_of_service(stream, ARGV[2])
-      local position, pending = position_of(groups), false
+      local groups = groups_of_service(stream, args.service)
+      local found = { stream = stream, last_read = position_of(groups) }
       for _, group in ipairs(groups) do
-        if group.pending > 0 then pending = earlier_id(pending or END, call('XPENDING', stream, group.name)[2]) end
+        if group.pending > 0 then
+          found.oldest_pending = earlier_id(found.oldest_pending or END, oldest_pending_id(stream, group.name))
+        end
       end
-      local oldest = call('XRANGE', stream, '(' .. position, '+', 'COUNT', 1)[1]
-      local unread = oldest and { oldest[1], call('XREVRANGE', stream, '+', '-', 'COUNT', 1)[1][1] } or false
-      if pending or unread then positions[#positions + 1] = { stream, position, pending, unread } end
+      local unread = call('XRANGE', stream, '(' .. found.last_read, '+', 'COUNT', 1)[1]
+      if unread then
+        found.oldest_unread = unread[1]
+        found.newest_unread = call('XREVRANGE', stream, '+', '-', 'COUNT', 1)[1][1]
+      end
+      if found.oldest_pending or unread then positions[#positions + 1] = named(found) end
     end
   end
-  return { now_millis(), positions }
+  return named { now = now_millis(), positions = positions }
 end
 
--- KEYS: stream. ARGV: the id to go on after, the last id.
--- Returns the last id that it counted, or false if there was none, and the events.
-function ops.count_entries()
+-- Counts one step of the events in the entries after `after`, up to `last`.
+function ops.count_entries(keys, args)
   local events = 0
-  local last = walk(KEYS[1], ARGV[2], ARGV[3], function(page)
+  local reached = walk(keys.stream, args.after, args.last, function(page)
     for _, entry in ipairs(page) do events = events + events_in(entry) end
   end)
-  return { last, events }
+  return named { reached = reached, events = events }
 end
 
--- KEYS: progress, stream. ARGV: the id to go on after, the last id, service.
--- Returns the same as `count_entries`, and the masks of the events among them that are settled.
-function ops.count_pending()
-  local stream, ids = KEYS[2], {}
-  for _, group in ipairs(groups_of_service(stream, ARGV[4])) do
-    for _, pending in ipairs(call('XPENDING', stream, group.name, '(' .. ARGV[2], ARGV[3], STEP_ENTRIES)) do
-      ids[#ids + 1] = pending[1]
+-- Counts as `count_entries` does, but only the service's pending entries. It also returns the masks
+-- of their settled events, as text, since a Lua number cannot hold 64 bits.
+function ops.count_pending(keys, args)
+  local stream, ids = keys.stream, {}
+  for _, group in ipairs(groups_of_service(stream, args.service)) do
+    for _, pending in ipairs(pending_entries(stream, group.name, '(' .. args.after, args.last, STEP_ENTRIES)) do
+      ids[#ids + 1] = pending.id
     end
   end
   table.sort(ids, is_before)
-  local last, events, bytes, masks = false, 0, 0, {}
+  local reached, events, bytes, masks = false, 0, 0, {}
   for i = 1, math.min(#ids, STEP_ENTRIES) do
-    last = ids[i]
-    local entry = call('XRANGE', stream, last, last)[1]
+    reached = ids[i]
+    local entry = call('XRANGE', stream, reached, reached)[1]
     if entry then
       events, bytes = events + events_in(entry), bytes + bytes_in(entry)
-      masks[#masks + 1] = string.match(call('HGET', KEYS[1], stream .. ' ' .. last) or '', '^{"done":(%d+)')
+      local record = call('HGET', keys.progress, progress_field(stream, reached))
+      masks[#masks + 1] = string.match(record or '', '^{"done":(%d+)')
     end
     if bytes >= STEP_BYTES then break end
   end
-  return { last, events, masks }
+  return named { reached = reached, events = events, settled_masks = masks }
 end
 

@@ -1,3 +1,5 @@
+-- Helpers for the operations, which the other files add to `ops`.
+
 local ops = {}
 local call, pcall_redis = redis.call, redis.pcall
 
@@ -15,14 +17,26 @@ local function now_millis()
   return time[1] * 1000 + math.floor(time[2] / 1000)
 end
 
+-- Writes a number without an exponent, as Redis wants it.
 local function whole(number)
   return string.format('%.0f', number)
 end
 
-local function record_of(list)
-  local record = {}
-  for i = 1, #list, 2 do record[list[i]] = list[i + 1] end
-  return record
+-- Reads a reply that has names and values in turn.
+local function table_of(list)
+  local values = {}
+  for i = 1, #list, 2 do values[list[i]] = list[i + 1] end
+  return values
+end
+
+-- Turns a table of results into such a reply. Redis would drop the names of a plain table.
+local function named(results)
+  local list = {}
+  for name, value in pairs(results) do
+    list[#list + 1] = name
+    list[#list + 1] = value
+  end
+  return list
 end
 
 local function split_id(id)
@@ -44,6 +58,7 @@ local function later_id(a, b)
   return is_before(a, b) and b or a
 end
 
+-- Redis gives an entry as its id and the list of its fields and values.
 local function bytes_in(entry)
   local bytes = 0
   for _, field in ipairs(entry[2]) do bytes = bytes + #field end
@@ -79,24 +94,44 @@ local function remove_ttl(key)
   if type(pcall_redis('PERSIST', key)) == 'table' then call('PEXPIRE', key, whole(100 * year)) end
 end
 
+local function pending_entry(reply)
+  return { id = reply[1], consumer = reply[2], idle = reply[3], deliveries = reply[4] }
+end
+
+-- Runs XPENDING with these arguments.
+local function pending_entries(...)
+  local entries = call('XPENDING', ...)
+  for i, reply in ipairs(entries) do entries[i] = pending_entry(reply) end
+  return entries
+end
+
+local function oldest_pending_id(stream, group)
+  return call('XPENDING', stream, group)[2]
+end
+
+-- The field of the `progress` hash that has an entry's record.
+local function progress_field(stream, id)
+  return stream .. ' ' .. id
+end
+
 local function groups_of(stream)
   local groups = {}
   if call('EXISTS', stream) == 1 then
-    for i, group in ipairs(call('XINFO', 'GROUPS', stream)) do groups[i] = record_of(group) end
+    for i, group in ipairs(call('XINFO', 'GROUPS', stream)) do groups[i] = table_of(group) end
   end
   return groups
 end
 
 -- A shard's group is named `service@consumer` while a replica owns the shard.
-local function service_of(group)
-  return string.match(group.name, '^[^@]*')
+local function service_of(group_name)
+  return string.match(group_name, '^[^@]*')
 end
 
 -- A service has one group on a stream, or more while a shard changes hands.
 local function groups_of_service(stream, service)
   local groups = {}
   for _, group in ipairs(groups_of(stream)) do
-    if service_of(group) == service then groups[#groups + 1] = group end
+    if service_of(group.name) == service then groups[#groups + 1] = group end
   end
   return groups
 end
@@ -108,10 +143,11 @@ local function position_of(groups)
   return position
 end
 
--- Reads a hash from replica to the end of its lease, which is negative while it stops.
+-- Reads a hash that has the end of each replica's lease. The time is negative while the replica stops.
+-- Returns a table of the live replicas, and a list of the expired ones.
 local function live_replicas(hash, now)
   local live, expired = {}, {}
-  for replica, ends in pairs(record_of(call('HGETALL', hash))) do
+  for replica, ends in pairs(table_of(call('HGETALL', hash))) do
     ends = tonumber(ends)
     if math.abs(ends) > now then live[replica] = ends else expired[#expired + 1] = replica end
   end
@@ -122,10 +158,11 @@ local function has_live_replica(hash)
   return next((live_replicas(hash, now_millis()))) ~= nil
 end
 
--- Renews one replica and forgets the dead. Returns the live, and whether it was one of them.
-local function renew(hash, replica, ends, now)
+-- Renews one replica and removes the expired ones. Returns the live replicas, and whether this one
+-- was live before.
+local function renew_replica(hash, replica, ends, now)
   local live, expired = live_replicas(hash, now)
-  local was_live = live[replica] and 1 or 0
+  local was_live = live[replica] ~= nil
   for _, dead in ipairs(expired) do call('HDEL', hash, dead) end
   live[replica] = ends
   call('HSET', hash, replica, whole(ends))

@@ -91,5 +91,5 @@ fn version_1_is_laid_out_as_documented() {
     message.headers.append("n", None);
     assert_eq!(encode(std::slice::from_ref(&message)), stored);
     assert_eq!(decode_messages(Bytes::from_static(stored), None), Ok(vec![message]));
-    assert_eq!(crate::names::shard_of(b"123456789", 16), 0x31C3 % 16);
+    assert_eq!(crate::slot::shard_of(b"123456789", 16), 0x31C3 % 16);
 }

@@ -47,9 +47,12 @@ impl redis::FromRedisValue for EntryId {
     }
 }
 
+/// The names and values in an entry.
+pub(crate) type Fields = Vec<(Vec<u8>, Bytes)>;
+
 pub(crate) struct Entry {
     pub id: EntryId,
-    pub fields: Vec<(Vec<u8>, Bytes)>,
+    pub fields: Fields,
 }
 
 impl Entry {

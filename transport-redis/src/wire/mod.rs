@@ -2,8 +2,6 @@
 
 mod batch;
 mod entry;
-#[cfg(test)]
-mod entry_tests;
 
 use std::time::Duration;
 
@@ -12,7 +10,7 @@ use postroad_core::{Envelope, MessageId, SmolStr, Subject, transport::DeadLetter
 use tokio::time::Instant;
 
 pub(crate) use batch::{Batch, MAX_BATCH, NEWER_FORMAT, check_lengths, decode_replies};
-pub(crate) use entry::{Entry, EntryId, entries, streams};
+pub(crate) use entry::{Entry, EntryId, Fields, entries, streams};
 
 /// The field that holds a batch.
 pub(crate) const BATCH: &str = "postroad";
@@ -80,21 +78,22 @@ pub(crate) fn undecodable(entry: &Entry, id: MessageId) -> Envelope {
 }
 
 /// The fields of a dead letter's entry.
-pub(crate) fn encode_dead_letter(letter: &DeadLetter) -> Vec<(&'static str, Vec<u8>)> {
+pub(crate) fn encode_dead_letter(letter: &DeadLetter) -> Fields {
     let mut batch = Batch::default();
     batch.push_message(&letter.envelope);
     let text = |text: &str| text.as_bytes().to_vec();
-    vec![
+    let fields = [
         ("subject", text(&letter.envelope.subject)),
         ("handler", text(letter.handler.as_deref().unwrap_or_default())),
         ("error", text(&letter.error)),
         ("attempts", text(&letter.attempts.to_string())),
         ("failed_at", text(&letter.failed_at.to_string())),
         (BATCH, batch.bytes().to_vec()),
-    ]
+    ];
+    fields.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
 }
 
-/// One that was damaged is still listed, so that it can be seen and purged.
+/// A letter that was damaged is still listed, so that it can be seen and purged.
 pub(crate) fn decode_dead_letter(entry: &Entry, stream: &str) -> DeadLetter {
     let batch = entry.field(BATCH).cloned().unwrap_or_else(Bytes::new);
     let event = batch::decode_messages(batch, None).ok().and_then(|mut events| events.pop());

@@ -3,35 +3,22 @@
 //! A sender may have many emits under way. If one fails and a later one is stored, sending the first
 //! again puts them out of order. So the later ones fail too, until the sender has seen the failure.
 
-use std::sync::{Arc, Weak};
+use std::sync::Weak;
 
 use bytes::Bytes;
 use foldhash::HashMap;
 use postroad_core::Error;
 use tokio::time::Instant;
 
-use super::{Place, Write};
-use crate::names::Family;
-
-/// Why a write failed. Its barrier stands while any clone is on its way to a sender.
-#[derive(Clone)]
-pub(crate) struct Failure {
-    pub error: Error,
-    unseen: Arc<()>,
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self { error, unseen: Arc::default() }
-    }
-}
+use super::write::{Destination, Failure, Write};
+use crate::names::Topic;
 
 /// Which later events fail with an event.
 #[derive(Clone, Copy)]
-pub(super) enum Reach {
-    /// After a refusal, which they would most likely get too.
-    Family,
-    /// After a timeout, since Redis may yet return in time for other keys.
+pub(super) enum Scope {
+    /// All of its topic. This is for a refusal, which they would most likely get too.
+    Topic,
+    /// Those of its key. This is for a timeout, since Redis may yet return in time for other keys.
     Key,
 }
 
@@ -48,20 +35,20 @@ impl Barrier {
     }
 }
 
-/// By family and key. With no key, a barrier is for the whole family.
+/// The barriers by topic and key. One with no key is for the whole topic.
 #[derive(Default)]
-pub(super) struct Barriers(HashMap<(Family, Option<Bytes>), Barrier>);
+pub(super) struct Barriers(HashMap<(Topic, Option<Bytes>), Barrier>);
 
 impl Barriers {
-    pub fn raise(&mut self, failed: &Write, reach: Reach, failure: &Failure, until: Instant) {
-        let Place::Events(family) = &failed.place else { return };
-        let key = match (reach, failed.key()) {
-            (Reach::Family, _) => None,
-            (Reach::Key, Some(key)) => Some(key.clone()),
-            (Reach::Key, None) => return,
+    pub fn raise(&mut self, failed: &Write, scope: Scope, failure: &Failure, until: Instant) {
+        let Destination::Events(topic) = &failed.destination else { return };
+        let key = match (scope, failed.key()) {
+            (Scope::Topic, _) => None,
+            (Scope::Key, Some(key)) => Some(key.clone()),
+            (Scope::Key, None) => return,
         };
-        let (error, unseen) = (failure.error.clone(), Arc::downgrade(&failure.unseen));
-        self.0.insert((family.clone(), key), Barrier { error, unseen, until });
+        let (error, unseen) = (failure.error.clone(), failure.watch());
+        self.0.insert((topic.clone(), key), Barrier { error, unseen, until });
     }
 
     /// The error of the failed event that `write` must not pass.
@@ -69,13 +56,13 @@ impl Barriers {
         if self.0.is_empty() {
             return None;
         }
-        let Place::Events(family) = &write.place else { return None };
+        let Destination::Events(topic) = &write.destination else { return None };
         let keys = [None, write.key().cloned()].into_iter();
-        let mut barriers = keys.filter_map(|key| self.0.get(&(family.clone(), key)));
+        let mut barriers = keys.filter_map(|key| self.0.get(&(topic.clone(), key)));
         barriers.find(|barrier| barrier.stands()).map(|barrier| &barrier.error)
     }
 
-    pub fn remove_fallen(&mut self) {
+    pub fn remove_lifted(&mut self) {
         self.0.retain(|_, barrier| barrier.stands());
     }
 }

@@ -8,14 +8,13 @@ use redis::Value;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
-    Content, Place, Write,
-    barrier::Reach,
-    parcel::{Packed, Parcel},
+    barrier::Scope,
+    pipeline::{PackedEntry, RoundPipeline},
     round::{RETRY_PAUSE, Writer},
+    write::{Content, Destination, Write},
 };
 use crate::{
     connection::{Fault, parse},
-    dialect::System,
     wire::EntryId,
 };
 
@@ -23,57 +22,59 @@ use crate::{
 const MISSING_SUBJECT_GRACE: Duration = Duration::from_secs(2);
 
 impl Writer {
-    /// Ends the parcel's writes, or leaves them for the next round. Returns whether memory is full.
+    /// Ends the pipeline's writes, or leaves them for the next round. Returns whether memory is full.
     pub fn conclude(
         &mut self,
-        parcel: &Parcel,
+        pipeline: &RoundPipeline,
         outcome: Result<Result<Vec<Value>, Fault>>,
     ) -> bool {
         let mut replies = match outcome {
             Ok(replies) => replies,
             Err(error) => {
-                let all = parcel.entries.iter().flat_map(|entry| &entry.writes);
-                all.for_each(|&at| self.round[at].end(&self.hub, Err(error.clone().into())));
+                let all = pipeline.entries.iter().flat_map(|entry| &entry.writes);
+                all.for_each(|&at| self.round[at].end(&self.shared, Err(error.clone().into())));
                 return false;
             }
         };
-        // One error for all, so that the breaker counts one failed write.
+        // All get one error, so that the breaker counts one failed write.
         let mut shared_error = None;
         let (mut confirmed, mut refused) = (Vec::new(), Vec::new());
         let mut is_memory_full = false;
         let mut overtaking = HashSet::default();
-        for entry in parcel.entries.iter().rev() {
+        // The newest comes first, so that a refused entry knows whether a later one was stored.
+        for entry in pipeline.entries.iter().rev() {
             let reply = match &mut replies {
                 Ok(replies) => {
                     parse(replies.get_mut(entry.command).map(std::mem::take).unwrap_or_default())
                 }
                 Err(fault) => Err(fault.clone()),
             };
-            let place = self.round[entry.writes[0]].place.clone();
-            let is_request = matches!(place, Place::Requests(..));
+            let destination = self.round[entry.writes[0]].destination.clone();
+            let is_request = matches!(destination, Destination::Requests(..));
             let fault = match reply {
                 Ok(Value::BulkString(id)) => {
                     overtaking.insert(entry.stream);
-                    confirmed.push((entry, place, EntryId::parse(&id).unwrap_or_default()));
+                    confirmed.push((entry, destination, EntryId::parse(&id).unwrap_or_default()));
                     continue;
                 }
-                // A reply that was published.
+                // This is the answer to PUBLISH.
                 Ok(Value::Int(_)) => {
-                    confirmed.push((entry, place, EntryId::default()));
+                    confirmed.push((entry, destination, EntryId::default()));
                     continue;
                 }
                 Ok(_) if is_request => {
-                    self.no_responder(entry, &place);
+                    self.no_responder(entry, &destination);
                     continue;
                 }
                 Ok(_) => {
-                    // `service remove` deletes a service's own families on purpose.
-                    if let Place::Events(family) = &place
-                        && self.families.remove(family).is_some()
-                        && family.owner().is_none()
+                    // `service remove` deletes a service's own topics on purpose.
+                    if let Destination::Events(topic) = &destination
+                        && self.topics.remove(topic).is_some()
+                        && topic.owner().is_none()
                     {
-                        self.hub
-                            .report_loss(format_args!("{} is gone", parcel.streams[entry.stream]));
+                        self.upkeep
+                            .losses
+                            .report(format_args!("{} is gone", pipeline.streams[entry.stream]));
                     }
                     Fault::NotSent("its stream was deleted".into())
                 }
@@ -93,98 +94,101 @@ impl Writer {
             is_memory_full |= may_find_room;
             // An event that was sent again behind a later one would be confirmed out of order.
             let is_overtaken =
-                matches!(place, Place::Events(_)) && overtaking.contains(&entry.stream);
-            if is_overtaken || !(fault.is_passing() || may_find_room) {
+                matches!(destination, Destination::Events(_)) && overtaking.contains(&entry.stream);
+            if is_overtaken || !(fault.is_transient() || may_find_room) {
                 shared_error.get_or_insert_with(|| self.failed(&fault, &fault));
                 refused.extend(&entry.writes);
             }
             self.last_fault = Some(fault);
         }
-        // Oldest first, since trimming counts the events up to each id.
-        for (entry, place, id) in confirmed.into_iter().rev() {
-            self.confirm(entry, place, &parcel.streams[entry.stream], id);
+        // The oldest is confirmed first, since trimming counts the events up to each id.
+        for (entry, destination, id) in confirmed.into_iter().rev() {
+            self.confirm(entry, destination, &pipeline.streams[entry.stream], id);
         }
         if let Some(error) = shared_error
             && !refused.is_empty()
         {
-            self.fail(&refused, Reach::Family, error);
+            self.fail(&refused, Scope::Topic, error);
         }
         is_memory_full
     }
 
-    fn confirm(&mut self, entry: &Packed, place: Place, stream: &str, id: EntryId) {
+    fn confirm(
+        &mut self,
+        entry: &PackedEntry,
+        destination: Destination,
+        stream: &str,
+        id: EntryId,
+    ) {
         for &position in &entry.writes {
-            self.round[position].end(&self.hub, Ok(id));
+            self.round[position].end(&self.shared, Ok(id));
         }
-        match place {
-            Place::Events(family) => {
+        match destination {
+            Destination::Events(topic) => {
                 let (events, bytes) = (entry.writes.len() as u64, entry.bytes as u64);
-                self.hub.trimmer.wrote(&family, id, events, bytes, &self.hub.config.history);
-                self.hub.losses.saw(&self.hub, &family, stream, id);
+                self.upkeep.trimmer.count_written(&topic, id, events, bytes);
+                self.upkeep.losses.saw(&topic, stream, id);
             }
-            Place::Requests(..) => {
-                // Asena's responders leave trimming to their callers.
-                if self.hub.system() == Some(System::Asena) {
-                    self.hub.trimmer.answered(&stream.into());
-                }
-                self.served.insert(place);
+            Destination::Requests(..) => {
+                self.served.insert(destination);
             }
-            Place::Replies(_) => {}
+            Destination::Replies(_) | Destination::Channel(_) => {}
         }
     }
 
     /// Takes the entry's requests out of the round, to be dealt with later by a task of their own.
-    fn detach_requests(&mut self, entry: &Packed) -> Vec<Write> {
+    fn detach_requests(&mut self, entry: &PackedEntry) -> Vec<Write> {
         let mut requests = Vec::new();
         for &position in &entry.writes {
-            let Write { place, content, expires, alone, has_ended } = &mut self.round[position];
-            if let (Content::Request(request), false) =
-                (&*content, std::mem::replace(has_ended, true))
+            let write = &mut self.round[position];
+            if let Content::Request(request) = &write.content
+                && !write.has_ended
             {
-                let content = Content::Request(request.clone());
                 requests.push(Write {
-                    place: place.clone(),
-                    content,
-                    expires: *expires,
-                    alone: alone.take(),
+                    destination: write.destination.clone(),
+                    content: Content::Request(request.clone()),
+                    encoding: write.encoding.clone(),
+                    expires: write.expires,
                     has_ended: false,
                 });
             }
+            write.has_ended = true;
         }
         requests
     }
 
-    fn no_responder(&mut self, entry: &Packed, place: &Place) {
-        let Place::Requests(subject, target) = place else { return };
+    fn no_responder(&mut self, entry: &PackedEntry, destination: &Destination) {
+        let Destination::Requests(subject, target) = destination else { return };
         let service =
             target.as_ref().map_or("no service".into(), |name| format!("no replica of {name}"));
         let error = Error::new(ErrorKind::NotFound, format_args!("{service} serves {subject}"));
-        let (hub, was_served) = (Arc::clone(&self.hub), self.served.contains(place));
-        let limit = hub.identity.settings.publish_timeout;
+        let (shared, was_served) = (Arc::clone(&self.shared), self.served.contains(destination));
+        let limit = shared.identity.settings.publish_timeout;
         let mut requests = self.detach_requests(entry);
         for request in &mut requests {
             let waited =
                 limit.saturating_sub(request.expires.saturating_duration_since(Instant::now()));
             if !was_served || waited + RETRY_PAUSE * 2 >= MISSING_SUBJECT_GRACE.min(limit) {
-                request.end(&hub, Err(error.clone().into()));
+                request.end(&shared, Err(error.clone().into()));
             }
         }
-        self.hub.spawn("retrying a Redis call", async move {
+        let queue = Arc::clone(&self.queue);
+        self.shared.spawn("retrying a Redis call", async move {
             sleep(RETRY_PAUSE).await;
-            for request in requests.into_iter().filter(|request| !request.is_abandoned(&hub)) {
+            for request in requests.into_iter().filter(|request| !request.is_abandoned(&shared)) {
                 // Closing fails the waiting calls itself.
-                let _ = hub.writers.push(&hub, request);
+                let _ = queue.push(request);
             }
         });
     }
 
     /// If the requests did arrive their replies will too, so the callers wait out the publish timeout.
-    fn await_replies(&mut self, entry: &Packed, error: Error) {
-        let (hub, requests) = (Arc::clone(&self.hub), self.detach_requests(entry));
-        self.hub.spawn("timing out a Redis call", async move {
+    fn await_replies(&mut self, entry: &PackedEntry, error: Error) {
+        let (shared, requests) = (Arc::clone(&self.shared), self.detach_requests(entry));
+        self.shared.spawn("timing out a Redis call", async move {
             for mut request in requests {
                 sleep_until(request.expires).await;
-                request.end(&hub, Err(error.clone().into()));
+                request.end(&shared, Err(error.clone().into()));
             }
         });
     }

@@ -6,16 +6,17 @@ use foldhash::HashMap;
 use redis::Cmd;
 
 use super::{
-    Place, Write,
-    parcel::{Packed, Parcel},
+    pipeline::{PackedEntry, RoundPipeline},
     round::Writer,
+    write::{Destination, Encoding, Write},
 };
 use crate::{
     connection::{arguments_of, command},
-    expiry,
-    hub::Hub,
-    names::{Family, shard_of},
-    script,
+    names::Topic,
+    script::{self, Call},
+    shared::Shared,
+    slot::shard_of,
+    upkeep::expiry,
     wire::{self, Batch},
 };
 
@@ -26,109 +27,134 @@ type Shard = Option<(u16, u16)>;
 
 impl Writer {
     /// The write's shard, or `None` if its stream is not known to exist.
-    pub fn shard_of(&self, family: &Family, write: &Write) -> Option<Shard> {
-        match (*self.families.get(family)?, write.key()) {
+    pub fn shard_of(&self, topic: &Topic, write: &Write) -> Option<Shard> {
+        match (*self.topics.get(topic)?, write.key()) {
             (_, None) => Some(None),
             (0, Some(_)) => None,
             (shards, Some(key)) => Some(Some((shard_of(key, shards), shards))),
         }
     }
 
-    pub fn pack(&mut self) -> Parcel {
-        let mut by_place = HashMap::<_, BTreeMap<Shard, Vec<usize>>>::default();
+    pub fn pack(&mut self) -> RoundPipeline {
+        let mut by_destination = HashMap::<_, BTreeMap<Shard, Vec<usize>>>::default();
         for (position, write) in self.round.iter().enumerate().filter(|(_, write)| !write.has_ended)
         {
-            let shard = match &write.place {
-                Place::Events(family) => self.shard_of(family, write),
+            let shard = match &write.destination {
+                Destination::Events(topic) => self.shard_of(topic, write),
                 _ => Some(None),
             };
             if let Some(shard) = shard {
-                by_place.entry(&write.place).or_default().entry(shard).or_default().push(position);
+                by_destination
+                    .entry(&write.destination)
+                    .or_default()
+                    .entry(shard)
+                    .or_default()
+                    .push(position);
             }
         }
-        let mut parcel = Parcel::default();
-        for (place, shards) in by_place {
+        let mut pipeline = RoundPipeline::default();
+        for (destination, shards) in by_destination {
             let mut entries = Vec::new();
             for (shard, positions) in shards {
-                let (key, stream) = (key_of(&self.hub, place, shard), parcel.streams.len());
+                let (key, stream) =
+                    (key_of(&self.shared, destination, shard), pipeline.streams.len());
                 let mut positions = &positions[..];
                 while !positions.is_empty() {
-                    let (writes, bytes, command) =
-                        next_entry(&self.hub, &self.round, &mut positions, &key, &mut self.batch);
-                    entries.push((Packed { stream, writes, bytes, command: 0 }, command));
+                    let (writes, bytes, command) = next_entry(
+                        &self.shared,
+                        &self.round,
+                        &mut positions,
+                        &key,
+                        &mut self.batch,
+                    );
+                    entries.push((PackedEntry { stream, writes, bytes, command: 0 }, command));
                 }
-                if matches!(place, Place::Replies(_)) && !self.hub.publishes_replies() {
-                    self.hub.expiries.extend(&key, expiry::REPLIES);
+                if matches!(destination, Destination::Replies(_)) {
+                    self.upkeep.expiries.extend(&key, expiry::REPLIES);
                 }
-                parcel.streams.push(key);
+                pipeline.streams.push(key);
             }
-            self.add_entries(&mut parcel, place, entries);
+            self.add_entries(&mut pipeline, destination, entries);
         }
         if let replicas @ 1.. = self.replicas_needed() {
-            let limit = self.hub.identity.settings.publish_timeout.as_millis() as u64 / 2 + 1;
-            parcel.pipeline.add_command(command!("WAIT", replicas, limit));
+            let limit = self.shared.identity.settings.publish_timeout.as_millis() as u64 / 2 + 1;
+            pipeline.commands.add_command(command!("WAIT", replicas, limit));
         }
-        parcel
+        pipeline
     }
 
-    fn add_entries(&self, parcel: &mut Parcel, place: &Place, entries: Vec<(Packed, Cmd)>) {
+    fn add_entries(
+        &self,
+        pipeline: &mut RoundPipeline,
+        destination: &Destination,
+        entries: Vec<(PackedEntry, Cmd)>,
+    ) {
         // A reply or a hand-over lets another entry be settled, so a full Redis must take it.
         let is_forced = self.has_made_room
-            && match place {
-                Place::Events(family) => matches!(family, Family::HandOver(..)),
-                Place::Requests(..) => false,
-                Place::Replies(_) => !self.hub.publishes_replies(),
+            && match destination {
+                Destination::Events(topic) => matches!(topic, Topic::HandOver(..)),
+                Destination::Replies(_) => true,
+                Destination::Requests(..) | Destination::Channel(_) => false,
             };
-        // Close to its limit, Redis may refuse one entry and take the next. A dialect has no keys.
-        let is_transaction = matches!(place, Place::Events(_))
+        // Close to its memory limit Redis may refuse one entry and take the next, which would
+        // reorder a key's events. Only events in batches have keys.
+        let is_batch =
+            |entry: &PackedEntry| matches!(self.round[entry.writes[0]].encoding, Encoding::Batch);
+        let is_transaction = matches!(destination, Destination::Events(_))
             && entries.len() > 1
-            && self.hub.peer().is_none()
+            && is_batch(&entries[0].0)
             && !is_forced;
         if is_forced {
-            // After a NOSCRIPT the whole pipeline would be sent again, with the other entries.
-            parcel.pipeline.add_command(script::load());
+            // The script is loaded first. A NOSCRIPT would have the whole pipeline sent again,
+            // which would write its other entries twice.
+            pipeline.commands.add_command(script::load());
         }
         if is_transaction {
-            parcel.pipeline.add_command(command!("MULTI"));
-            let first = parcel.pipeline.len();
-            parcel.transactions.push(first..first + entries.len());
+            pipeline.commands.add_command(command!("MULTI"));
+            let first = pipeline.commands.len();
+            pipeline.transactions.push(first..first + entries.len());
         }
         for (entry, add) in entries {
-            let command = parcel.pipeline.len();
-            parcel.pipeline.add_command(if is_forced {
-                let arguments = Vec::from_iter(arguments_of(&add).skip(2));
-                script::call("add", &parcel.streams[entry.stream], arguments)
+            let command = pipeline.commands.len();
+            pipeline.commands.add_command(if is_forced {
+                Call::new("force_add")
+                    .key("stream", &pipeline.streams[entry.stream])
+                    .list("xadd_arguments", Vec::from_iter(arguments_of(&add).skip(2)))
+                    .build()
             } else {
                 add
             });
-            parcel.entries.push(Packed { command, ..entry });
+            pipeline.entries.push(PackedEntry { command, ..entry });
         }
         if is_transaction {
-            parcel.pipeline.add_command(command!("EXEC"));
+            pipeline.commands.add_command(command!("EXEC"));
         }
     }
 }
 
-/// Takes the writes of one entry from the front of `positions`. Gives them, its size and its command.
+/// Takes the writes of one entry from the front of `positions`. Returns them, with the entry's size
+/// and its command.
 fn next_entry(
-    hub: &Hub,
+    shared: &Shared,
     round: &[Write],
     positions: &mut &[usize],
     key: &str,
     batch: &mut Batch,
 ) -> (Vec<usize>, usize, Cmd) {
     let first = &round[positions[0]];
-    let (count, bytes, command) = match &first.alone {
-        Some(alone) => (1, first.size(), Cmd::clone(alone)),
-        None => {
+    let (count, bytes, command) = match &first.encoding {
+        Encoding::Command(command) => (1, first.size(), Cmd::clone(command)),
+        Encoding::Batch => {
             batch.clear();
-            for write in positions.iter().take(hub.config.batch).map(|&position| &round[position]) {
+            for write in
+                positions.iter().take(shared.config.batch).map(|&position| &round[position])
+            {
                 if batch.count() > 0 && batch.bytes().len() + write.size() > MOST_ENTRY_BYTES {
                     break;
                 }
-                write.encode(batch);
+                write.add_to(batch);
             }
-            (batch.count(), batch.bytes().len(), add_entry(hub, &first.place, key, batch))
+            (batch.count(), batch.bytes().len(), add_entry(shared, &first.destination, key, batch))
         }
     };
     let (taken, rest) = positions.split_at(count);
@@ -136,25 +162,35 @@ fn next_entry(
     (taken.to_vec(), bytes, command)
 }
 
-fn key_of(hub: &Hub, place: &Place, shard: Shard) -> String {
-    match (place, shard) {
-        (Place::Events(family), Some((shard, of))) => hub.names.family(family).shard(shard, of),
-        (Place::Events(family), None) => hub.names.family(family).stream().into(),
-        (Place::Requests(subject, target), _) => hub.names.requests(subject, target.as_deref()),
-        (Place::Replies(replica), _) => hub.names.replies(replica),
+fn key_of(shared: &Shared, destination: &Destination, shard: Shard) -> String {
+    match (destination, shard) {
+        (Destination::Events(topic), Some((shard, of))) => {
+            shared.keys.topic(topic).shard(shard, of)
+        }
+        (Destination::Events(topic), None) => shared.keys.topic(topic).stream().into(),
+        (Destination::Requests(subject, target), _) => {
+            shared.keys.requests(subject, target.as_deref())
+        }
+        (Destination::Replies(address), _) => shared.keys.replies(address),
+        (Destination::Channel(name), _) => name.to_string(),
     }
 }
 
-fn add_entry(hub: &Hub, place: &Place, key: &str, batch: &Batch) -> Cmd {
+fn add_entry(shared: &Shared, destination: &Destination, key: &str, batch: &Batch) -> Cmd {
     let mut command = Cmd::with_capacity(10, key.len() + batch.bytes().len() + 80);
-    command.arg("XADD").arg(key).arg((!matches!(place, Place::Replies(_))).then_some("NOMKSTREAM"));
+    command.arg("XADD").arg(key);
+    if !matches!(destination, Destination::Replies(_)) {
+        command.arg("NOMKSTREAM");
+    }
     command.arg("*").arg(wire::BATCH).arg(batch.bytes());
-    if matches!(place, Place::Requests(..)) {
-        command.arg(wire::REPLY_TO).arg(&*hub.identity.replica);
-        // Each node of a cluster has a clock of its own.
-        command.arg(
-            hub.clock.now().filter(|_| !hub.servers.is_cluster()).map(|now| (wire::SENT_AT, now)),
-        );
+    if matches!(destination, Destination::Requests(..)) {
+        command.arg(wire::REPLY_TO).arg(&*shared.identity.replica);
+        // Each node of a cluster has a clock of its own, and we follow only one.
+        if !shared.servers.is_cluster()
+            && let Some(now) = shared.clock.now()
+        {
+            command.arg(wire::SENT_AT).arg(now);
+        }
     }
     command
 }

@@ -1,4 +1,4 @@
-//! A writer's loop: one write to Redis at a time, and again for what did not get through.
+//! A writer's loop. A round is one round trip to Redis, and what does not get through joins the next.
 
 use std::{fmt::Display, sync::Arc, time::Duration};
 
@@ -7,101 +7,110 @@ use postroad_core::{Error, ErrorKind};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
-    Place, Queue, Write,
-    barrier::{Failure, Reach},
+    barrier::Scope,
+    queue::Queue,
+    write::{Destination, Failure, Write},
 };
 use crate::{
-    connection::{Fault, Slot},
-    hub::Hub,
-    names::Family,
-    wire::Batch,
+    connection::Fault, names::Topic, shared::Shared, slot::Slot, upkeep::Upkeep, wire::Batch,
 };
 
-/// From this round trip on, a burst is worth waiting for: what misses a write waits a whole trip.
-const FAR: Duration = Duration::from_micros(400);
+/// When a round trip takes this long, the writer waits a moment for the rest of a burst. A message
+/// that just misses a round would otherwise wait for a whole round trip.
+const LONG_ROUND_TRIP: Duration = Duration::from_micros(400);
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
+/// The task that empties one queue.
 pub(super) struct Writer {
-    pub hub: Arc<Hub>,
+    pub shared: Arc<Shared>,
+    pub upkeep: Arc<Upkeep>,
     slot: Slot,
-    queue: Arc<Queue>,
-    /// The writes under way, oldest first.
+    pub queue: Arc<Queue>,
+    /// The writes in flight, oldest first.
     pub round: Vec<Write>,
-    /// The families that exist, with their shard counts, which are 0 until a key needs them.
-    pub families: HashMap<Family, u16>,
+    /// The topics that exist, with their shard counts, which are 0 until a key needs them.
+    pub topics: HashMap<Topic, u16>,
     /// The request streams that have taken a write.
-    pub served: HashSet<Place>,
+    pub served: HashSet<Destination>,
+    /// A buffer that every entry uses in turn.
     pub batch: Batch,
     pub last_fault: Option<Fault>,
+    /// Whether Redis was full, and has been trimmed for the writes in flight.
     pub has_made_room: bool,
 }
 
-pub(super) async fn keep_writing(hub: Arc<Hub>, slot: Slot, queue: Arc<Queue>) {
-    let (round, families, served, batch) = Default::default();
-    let mut writer = Writer {
-        hub: Arc::clone(&hub),
-        slot,
-        queue: Arc::clone(&queue),
-        round,
-        families,
-        served,
-        batch,
-        last_fault: None,
-        has_made_room: false,
-    };
-    loop {
-        let round_trip = hub.round_trip.lock().unwrap_or_default();
-        if round_trip >= FAR {
-            queue.gather(round_trip / 8).await;
-        }
-        queue.fill(&mut writer.round);
-        if writer.round.is_empty() {
-            // A cluster can have thousands of writers, so idle ones keep no buffers.
-            if hub.servers.is_cluster() {
-                (writer.round, writer.batch) = Default::default();
-            }
-            queue.arrival.notified().await;
-            continue;
-        }
-        writer.write_round().await;
-        if writer.round.len() > 1 && writer.is_for_events() {
-            // Their senders are awake. Were the first to write alone, the rest would wait a round trip.
-            tokio::task::yield_now().await;
-        }
-        writer.round.retain(|write| !write.has_ended);
-        if !writer.round.is_empty() {
-            writer.meanwhile_expire(sleep(RETRY_PAUSE)).await;
-            writer.round.retain(|write| !write.has_ended && !write.is_abandoned(&hub));
-        }
-        if writer.round.is_empty() {
-            (writer.last_fault, writer.has_made_room) = (None, false);
+impl Writer {
+    pub fn new(upkeep: Arc<Upkeep>, slot: Slot, queue: Arc<Queue>) -> Self {
+        Self {
+            shared: Arc::clone(&upkeep.shared),
+            upkeep,
+            slot,
+            queue,
+            round: Vec::new(),
+            topics: HashMap::default(),
+            served: HashSet::default(),
+            batch: Batch::default(),
+            last_fault: None,
+            has_made_room: false,
         }
     }
-}
 
-impl Writer {
+    pub async fn keep_writing(mut self) {
+        loop {
+            let round_trip = self.shared.latency.round_trip();
+            if round_trip >= LONG_ROUND_TRIP {
+                self.queue.gather(round_trip / 8).await;
+            }
+            self.queue.fill(&mut self.round);
+            if self.round.is_empty() {
+                // A cluster can have thousands of writers, so idle ones keep no buffers.
+                if self.shared.servers.is_cluster() {
+                    self.round = Vec::new();
+                    self.batch = Batch::default();
+                }
+                self.queue.arrival.notified().await;
+                continue;
+            }
+            self.write_round().await;
+            if self.round.len() > 1 && self.is_for_events() {
+                // The senders of these events have just been woken, and are likely to emit again.
+                // Letting them all run first puts their next events into one round.
+                tokio::task::yield_now().await;
+            }
+            self.round.retain(|write| !write.has_ended);
+            if !self.round.is_empty() {
+                self.expire_during(sleep(RETRY_PAUSE)).await;
+                self.round.retain(|write| !write.has_ended && !write.is_abandoned(&self.shared));
+            }
+            if self.round.is_empty() {
+                self.last_fault = None;
+                self.has_made_room = false;
+            }
+        }
+    }
+
     async fn write_round(&mut self) {
-        let hub = Arc::clone(&self.hub);
-        self.create_missing_families(&hub).await;
-        let parcel = self.pack();
-        let sent = parcel.send(&hub, self.slot, self.replicas_needed());
-        let outcome = self.meanwhile_expire(sent).await;
-        if self.conclude(&parcel, outcome) {
+        let upkeep = Arc::clone(&self.upkeep);
+        self.create_missing_topics(&upkeep).await;
+        let pipeline = self.pack();
+        let sent = pipeline.send(&upkeep.shared, self.slot, self.replicas_needed());
+        let outcome = self.expire_during(sent).await;
+        if self.conclude(&pipeline, outcome) {
             self.has_made_room = true;
-            self.meanwhile_expire(Box::pin(hub.trimmer.make_room(&hub, self.slot))).await;
+            self.expire_during(Box::pin(upkeep.trimmer.make_room(self.slot))).await;
         }
     }
 
     fn is_for_events(&self) -> bool {
-        matches!(self.round.first(), Some(Write { place: Place::Events(_), .. }))
+        matches!(self.round.first(), Some(Write { destination: Destination::Events(_), .. }))
     }
 
     pub fn replicas_needed(&self) -> u16 {
-        if self.is_for_events() { self.hub.config.wait_for_replicas } else { 0 }
+        if self.is_for_events() { self.shared.config.wait_for_replicas } else { 0 }
     }
 
     /// Awaits `work`, and fails each write whose publish timeout ends in that time.
-    pub async fn meanwhile_expire<T>(&mut self, work: impl Future<Output = T>) -> T {
+    pub async fn expire_during<T>(&mut self, work: impl Future<Output = T>) -> T {
         let mut work = std::pin::pin!(work);
         loop {
             let oldest = self.round.iter().find(|write| !write.has_ended);
@@ -115,7 +124,7 @@ impl Writer {
     }
 
     fn expire(&mut self) {
-        let (now, limit) = (Instant::now(), self.hub.identity.settings.publish_timeout);
+        let (now, limit) = (Instant::now(), self.shared.identity.settings.publish_timeout);
         self.round.extend(self.queue.take_expired(now));
         let is_expired = |write: &Write| !write.has_ended && write.expires <= now;
         let expired =
@@ -124,17 +133,17 @@ impl Writer {
             let unanswered = || Fault::Ambiguous("it does not answer".into());
             let fault = self.last_fault.clone().unwrap_or_else(unanswered);
             let why = format_args!("Redis did not confirm the write within {limit:?}: {fault}");
-            self.fail(&expired, Reach::Key, self.failed(&fault, why));
+            self.fail(&expired, Scope::Key, self.failed(&fault, why));
         }
     }
 
-    /// Ends the writes at these positions of the round, and the later events within their `reach`.
-    pub fn fail(&mut self, positions: &[usize], reach: Reach, error: Error) {
+    /// Ends the writes at these positions of the round, and the later events within their `scope`.
+    pub fn fail(&mut self, positions: &[usize], scope: Scope, error: Error) {
         let failure = Failure::from(error);
-        let until = Instant::now() + self.hub.identity.settings.publish_timeout;
+        let until = Instant::now() + self.shared.identity.settings.publish_timeout;
         let mut state = self.queue.state.lock();
         for &position in positions {
-            state.barriers.raise(&self.round[position], reach, &failure, until);
+            state.barriers.raise(&self.round[position], scope, &failure, until);
         }
         let is_stopped = |write: &Write| state.barriers.stopping(write).is_some();
         let stopped = (0..self.round.len()).filter(|&at| is_stopped(&self.round[at]));
@@ -142,9 +151,9 @@ impl Writer {
         let mut queued = state.take_stopped();
         drop(state);
         for &position in positions.iter().chain(&stopped) {
-            self.round[position].end(&self.hub, Err(failure.clone()));
+            self.round[position].end(&self.shared, Err(failure.clone()));
         }
-        queued.iter_mut().for_each(|write| write.end(&self.hub, Err(failure.clone())));
+        queued.iter_mut().for_each(|write| write.end(&self.shared, Err(failure.clone())));
     }
 
     /// The error for a write that `fault` has ended.
@@ -153,7 +162,7 @@ impl Writer {
         let is_confined = match fault.code() {
             Some("NOPERM" | "WRONGTYPE") => true,
             Some("CLUSTERDOWN") => false,
-            _ => self.hub.servers.has_other_nodes_up(),
+            _ => self.shared.servers.has_other_nodes_up(),
         };
         if is_confined { error.confined() } else { error }
     }

@@ -1,75 +1,122 @@
 //! One message on its way to Redis.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use postroad_core::{
-    Bytes, Envelope, MessageId, Result, SmolStr, Subject,
+    Bytes, Envelope, Error, MessageId, Result, SmolStr, Subject,
     transport::{Reply, Settle},
 };
 use redis::Cmd;
 use tokio::{sync::oneshot, time::Instant};
 
-use super::Failure;
 use crate::{
-    connection::Slot,
-    hub::Hub,
-    names::{Family, slot_of, slot_of_tag},
+    names::{Topic, slot_of_tag},
+    shared::Shared,
+    slot::{Slot, slot_of},
     wire::{Batch, EntryId},
 };
 
-/// Where a message goes, short of its shard.
+/// Where a message goes. An event's shard is chosen later, once the topic's shard count is known.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) enum Place {
-    Events(Family),
+pub(crate) enum Destination {
+    Events(Topic),
+    /// The request stream of this subject and target.
     Requests(Subject, Option<SmolStr>),
-    /// The reply stream of this replica.
+    /// The reply stream of this address.
     Replies(SmolStr),
+    /// A channel on which a reply is published.
+    Channel(SmolStr),
 }
 
-impl Place {
-    pub(super) fn slot(&self, hub: &Hub) -> Slot {
+impl Destination {
+    pub(super) fn slot(&self, shared: &Shared) -> Slot {
+        if !shared.servers.is_cluster() {
+            return 0;
+        }
         match self {
-            _ if !hub.servers.is_cluster() => 0,
-            Self::Events(family) => family.slot(),
+            Self::Events(topic) => topic.slot(),
             Self::Requests(subject, _) => slot_of_tag(subject.first_segment()),
-            Self::Replies(replica) => slot_of(&hub.names.replies(replica)),
+            Self::Replies(address) => slot_of(&shared.keys.replies(address)),
+            Self::Channel(name) => slot_of(name),
         }
     }
 }
 
-pub(crate) enum Content {
-    /// With the sender, until it has been told the outcome.
-    Event(Envelope, Option<oneshot::Sender<Result<EntryId, Failure>>>),
-    /// Its caller waits in the table of calls.
-    Request(Envelope),
-    /// With the request to settle afterwards.
-    Reply(MessageId, Reply, Arc<dyn Settle>, u64),
+/// How a message is written.
+#[derive(Clone)]
+pub(crate) enum Encoding {
+    /// It shares an entry with its neighbours in the queue.
+    Batch,
+    /// This command writes it.
+    Command(Arc<Cmd>),
 }
 
-pub(crate) struct Write {
-    pub place: Place,
+impl From<Cmd> for Encoding {
+    fn from(command: Cmd) -> Self {
+        Self::Command(Arc::new(command))
+    }
+}
+
+pub(super) type Outcome = Result<EntryId, Failure>;
+
+/// Why a write failed.
+#[derive(Clone)]
+pub(crate) struct Failure {
+    pub error: Error,
+    /// Its count tells how many clones are still on their way to a sender.
+    unseen: Arc<()>,
+}
+
+impl Failure {
+    /// A handle that has a strong count until every sender has seen the failure.
+    pub(super) fn watch(&self) -> Weak<()> {
+        Arc::downgrade(&self.unseen)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { error, unseen: Arc::default() }
+    }
+}
+
+pub(super) enum Content {
+    /// The sender is taken when it is told the outcome.
+    Event(Envelope, Option<oneshot::Sender<Outcome>>),
+    /// Its caller waits in the table of calls.
+    Request(Envelope),
+    /// `settler` and `tag` stand for the request, which is done once the reply is written.
+    Reply { id: MessageId, reply: Reply, settler: Arc<dyn Settle>, tag: u64 },
+}
+
+pub(super) struct Write {
+    pub destination: Destination,
     pub content: Content,
+    pub encoding: Encoding,
     /// When the publish timeout ends.
     pub expires: Instant,
-    /// In a dialect, the command that writes this message alone. Without one it joins a batch.
-    pub(super) alone: Option<Arc<Cmd>>,
-    pub(super) has_ended: bool,
+    pub has_ended: bool,
 }
 
 impl Write {
-    pub fn new(hub: &Hub, place: Place, content: Content, alone: Option<Cmd>) -> Self {
-        let expires = Instant::now() + hub.identity.settings.publish_timeout;
-        Self { place, content, expires, alone: alone.map(Arc::new), has_ended: false }
+    pub fn new(
+        shared: &Shared,
+        destination: Destination,
+        content: Content,
+        encoding: Encoding,
+    ) -> Self {
+        let expires = Instant::now() + shared.identity.settings.publish_timeout;
+        Self { destination, content, encoding, expires, has_ended: false }
     }
 
-    pub(super) fn size(&self) -> usize {
+    pub fn size(&self) -> usize {
         match &self.content {
             Content::Event(message, _) | Content::Request(message) => message.size(),
-            Content::Reply(_, reply, ..) => reply.as_ref().map_or(0, |payload| payload.len()),
+            Content::Reply { reply, .. } => reply.as_ref().map_or(0, |payload| payload.len()),
         }
     }
 
-    pub(super) fn key(&self) -> Option<&Bytes> {
+    pub fn key(&self) -> Option<&Bytes> {
         match &self.content {
             Content::Event(event, _) => event.key.as_ref(),
             _ => None,
@@ -77,34 +124,40 @@ impl Write {
     }
 
     /// Whether the call's caller has stopped waiting, so that its request must not be sent now.
-    pub(super) fn is_abandoned(&self, hub: &Hub) -> bool {
-        matches!(&self.content, Content::Request(request) if !hub.calls.is_waiting(&request.id))
+    pub fn is_abandoned(&self, shared: &Shared) -> bool {
+        matches!(&self.content, Content::Request(request) if !shared.calls.is_waiting(&request.id))
     }
 
-    pub(super) fn encode(&self, batch: &mut Batch) {
+    pub fn add_to(&self, batch: &mut Batch) {
         match &self.content {
             Content::Event(message, _) | Content::Request(message) => batch.push_message(message),
-            Content::Reply(id, reply, ..) => batch.push_reply(id, reply),
+            Content::Reply { id, reply, .. } => batch.push_reply(id, reply),
         }
     }
 
-    /// Tells whoever waits for the write, the first time that it is called.
-    pub(super) fn end(&mut self, hub: &Hub, outcome: Result<EntryId, Failure>) {
-        if std::mem::replace(&mut self.has_ended, true) {
+    /// Tells the outcome to whoever waits for the write. Only the first call has an effect.
+    pub fn end(&mut self, shared: &Shared, outcome: Outcome) {
+        if self.has_ended {
             return;
         }
-        match (&mut self.content, outcome) {
-            (Content::Event(_, sender), outcome) => drop(sender.take().map(|to| to.send(outcome))),
-            (Content::Request(_), Ok(_)) => {}
-            (Content::Request(request), Err(Failure { error, .. })) => {
-                hub.calls.complete(&request.id, Err(error))
+        self.has_ended = true;
+        match &mut self.content {
+            Content::Event(_, sender) => {
+                if let Some(sender) = sender.take() {
+                    let _ = sender.send(outcome);
+                }
+            }
+            Content::Request(request) => {
+                if let Err(Failure { error, .. }) = outcome {
+                    shared.calls.complete(&request.id, Err(error));
+                }
             }
             // The call has run, so it is done even if its reply is lost.
-            (Content::Reply(id, _, request, tag), outcome) => {
+            Content::Reply { id, settler, tag, .. } => {
                 if let Err(Failure { error, .. }) = outcome {
                     tracing::warn!(?id, "a reply could not be written: {error}");
                 }
-                request.done(*tag);
+                settler.done(*tag);
             }
         }
     }
