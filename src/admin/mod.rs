@@ -5,7 +5,7 @@ mod filter;
 
 use futures::stream::BoxStream;
 use postroad_core::{
-    Client, Envelope, Error, ErrorKind, Outlet, Pattern, Result, check_name,
+    Client, Envelope, Error, ErrorKind, Outlet, Pattern, Result,
     transport::{Operations, ServiceStatus},
 };
 
@@ -104,7 +104,7 @@ impl Admin {
 
     /// Transports put a service's name into their own names, so it is checked first.
     fn operations_on(&self, service: &str) -> Result<&dyn Operations> {
-        check_name("service name", service)?;
+        self.outlet()?.transport().check_service_name(service)?;
         self.operations()
     }
 }

@@ -221,11 +221,9 @@ impl AppBuilder {
             let fix = "the app has no service name: pass one to `App::builder`";
             return Err(Error::new(ErrorKind::InvalidConfig, fix));
         }
-        // Each transport has its own replica id, since two of them may lead to one broker.
-        let new_identity = || Identity::new(&self.service, self.settings.clone());
         if self.transports.is_empty() {
             // The name and settings of an app with no transport must be valid too.
-            new_identity()?;
+            Identity::new(&self.service, self.settings.clone())?;
         }
         let mut outlets = Vec::<MonitoredTransport>::new();
         for (name, transport) in &self.transports {
@@ -242,12 +240,9 @@ impl AppBuilder {
                     ),
                 ));
             }
-            outlets.push(self.observing.outlet(
-                name,
-                transport,
-                new_identity()?,
-                &self.outbound,
-            )?);
+            // Each transport has its own replica id, since two of them may lead to one broker.
+            let identity = Identity::on(&**transport, &self.service, self.settings.clone())?;
+            outlets.push(self.observing.outlet(name, transport, identity, &self.outbound)?);
         }
         Ok(outlets)
     }

@@ -60,8 +60,8 @@ impl fmt::Display for Address {
 }
 
 const OPTIONS: &str = "shards, batch, history_events, history_bytes, history_seconds, \
-    max_segments, replicas, allow_eviction, dialect, prefix, claim_idle_ms, ca, cert, key, \
-    sentinel_user and sentinel_password";
+    max_segments, replicas, allow_eviction, dialect, prefix, claim_idle_ms, in_order, ca, cert, \
+    key, sentinel_user and sentinel_password";
 
 impl Config {
     /// No error quotes the URL: any part of a mistyped one may be a password.
@@ -144,6 +144,11 @@ impl Config {
             ("claim_idle_ms", ..) => {
                 self.dialect_for(name)?.claim_idle =
                     std::time::Duration::from_millis(number(name, &value)?);
+            }
+            ("in_order", ..) => {
+                let in_order =
+                    value.parse().map_err(|_| invalid("in_order must be true or false"))?;
+                self.dialect_for(name)?.in_order = Some(in_order);
             }
             ("ca", Some(tls), _) => tls.ca = Some(value.into()),
             ("cert", Some(tls), _) => tls.cert = Some(value.into()),
@@ -246,6 +251,8 @@ mod tests {
             ("redis://host?dialect=hunter2", "bunsane, asena or native"),
             ("redis://host?prefix=hunter2", "needs dialect="),
             ("redis://host?claim_idle_ms=0&dialect=asena", "at least 100 ms"),
+            ("redis://host?in_order=hunter2&dialect=bunsane", "true or false"),
+            ("redis://host?in_order=true&dialect=asena", "only BunSane"),
             ("redis+cluster://host?dialect=asena", "on a cluster"),
             ("redis://host?ca=hunter2", "needs rediss://"),
             ("redis+sentinel://:hunter2@host", "name the primary"),

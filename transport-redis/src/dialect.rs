@@ -17,6 +17,8 @@ pub struct Dialect {
     pub(crate) prefix: String,
     pub(crate) claim_idle: Duration,
     pub(crate) secret: Option<Vec<u8>>,
+    /// It is `None` unless the user has chosen.
+    pub(crate) in_order: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +40,13 @@ impl Dialect {
     }
 
     fn of(system: System, prefix: &str) -> Self {
-        Self { system, prefix: prefix.into(), claim_idle: Duration::from_secs(60), secret: None }
+        Self {
+            system,
+            prefix: prefix.into(),
+            claim_idle: Duration::from_secs(60),
+            secret: None,
+            in_order: None,
+        }
     }
 
     /// The fleet's `streamPrefix`. Default: `remote:` for BunSane, and `asena:ms` for Asena.
@@ -57,11 +65,19 @@ impl Dialect {
         Self { secret: Some(secret.as_ref().to_vec()).filter(|key| !key.is_empty()), ..self }
     }
 
+    /// Whether a replica in a BunSane fleet starts an event only once the one before it has finished
+    /// or failed, as BunSane does before 0.7. With `false` events run at once. Default: `true`.
+    pub fn in_order(self, in_order: bool) -> Self {
+        Self { in_order: Some(in_order), ..self }
+    }
+
     pub(crate) fn fault(&self) -> Option<&'static str> {
         if self.claim_idle < Duration::from_millis(100) {
             Some("the claim idle time must be at least 100 ms")
         } else if self.system == System::Asena && self.secret.is_some() {
             Some("Asena signs nothing, so its dialect takes no secret")
+        } else if self.system == System::Asena && self.in_order == Some(true) {
+            Some("Asena on Redis handles events at once, so only BunSane's dialect has in_order")
         } else {
             None
         }

@@ -5,7 +5,7 @@ use std::{
     fmt::{self, Display},
 };
 
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use postroad_core::{Pattern, SmolStr, Subject};
 
 use crate::slot::{Slot, slot_of};
@@ -15,6 +15,18 @@ const ESCAPED_IN_KEYS: &AsciiSet = &CONTROLS.add(b':').add(b'{').add(b'}').add(b
 
 pub(crate) fn escaped(text: &str) -> impl Display {
     utf8_percent_encode(text, ESCAPED_IN_KEYS)
+}
+
+/// What would end a part of a registry's field.
+const ESCAPED_IN_FIELDS: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
+
+/// A service's name as a part of a registry's field.
+pub(crate) fn service_to_field(service: &str) -> impl Display {
+    utf8_percent_encode(service, ESCAPED_IN_FIELDS)
+}
+
+pub(crate) fn service_from_field(part: &str) -> SmolStr {
+    percent_decode_str(part).decode_utf8_lossy().into()
 }
 
 /// A stream of events with its shards and records, which share a hash tag.
@@ -35,8 +47,10 @@ impl Topic {
     pub fn parse(field: &str) -> Option<Self> {
         Some(match field.split(' ').collect::<Vec<_>>()[..] {
             ["events", segment] => Self::Segment(segment.into()),
-            ["inbox", service] => Self::Inbox(service.into()),
-            ["handover", service, pattern] => Self::HandOver(service.into(), pattern.parse().ok()?),
+            ["inbox", service] => Self::Inbox(service_from_field(service)),
+            ["handover", service, pattern] => {
+                Self::HandOver(service_from_field(service), pattern.parse().ok()?)
+            }
             ["fleet"] => Self::AllEvents,
             _ => return None,
         })
@@ -84,8 +98,10 @@ impl Display for Topic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Segment(segment) => write!(f, "events {segment}"),
-            Self::Inbox(service) => write!(f, "inbox {service}"),
-            Self::HandOver(service, pattern) => write!(f, "handover {service} {pattern}"),
+            Self::Inbox(service) => write!(f, "inbox {}", service_to_field(service)),
+            Self::HandOver(service, pattern) => {
+                write!(f, "handover {} {pattern}", service_to_field(service))
+            }
             Self::AllEvents => f.write_str("fleet"),
         }
     }

@@ -104,6 +104,10 @@ impl MicroserviceTransport for RedisTransport {
         self.chosen.name()
     }
 
+    fn check_service_name(&self, name: &str) -> Result<()> {
+        self.chosen.check_service_name(name)
+    }
+
     async fn init(&self, identity: &Identity) -> Result<()> {
         self.chosen.init(identity).await
     }

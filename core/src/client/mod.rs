@@ -17,8 +17,7 @@ pub use ordered::PartialEmit;
 pub use outlet::{Outbound, OutboundKind, Outlet};
 
 use crate::{
-    Envelope, Error, ErrorKind, FromPayload, IntoPayload, Json, MessageId, Result, Subject,
-    check_name, join,
+    Envelope, Error, ErrorKind, FromPayload, IntoPayload, Json, MessageId, Result, Subject, join,
 };
 use builders::Draft;
 
@@ -108,7 +107,9 @@ impl Client {
         let subject = Subject::new(&join(&self.prefix, subject))?;
         let target = self.target.clone().filter(|service| service != "*");
         if let Some(service) = &target {
-            check_name("service name", service)
+            outlet
+                .transport()
+                .check_service_name(service)
                 .map_err(|error| Error::new(ErrorKind::InvalidTarget, error.message()))?;
         }
         let payload = payload.into_payload().map_err(|cause| {

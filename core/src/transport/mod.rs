@@ -48,6 +48,13 @@ pub trait MicroserviceTransport: Send + Sync + 'static {
     /// The kind of broker, such as `redis`. Traces report it as `messaging.system`.
     fn name(&self) -> &'static str;
 
+    /// Refuses a name that no service can have on this broker. It works before `init`.
+    ///
+    /// By default a name is 1 to 64 letters, digits, `.`, `_` and `-`.
+    fn check_service_name(&self, name: &str) -> Result<()> {
+        check_name("service name", name)
+    }
+
     /// Connects. [`send`](Self::send) and [`emit`](Self::emit) work after this.
     async fn init(&self, identity: &Identity) -> Result<()>;
 
@@ -157,6 +164,20 @@ impl Identity {
     /// A new replica of `service`. Fails on a bad name or setting.
     pub fn new(service: &str, settings: Settings) -> Result<Self> {
         check_name("service name", service)?;
+        Self::with_checked_name(service, settings)
+    }
+
+    /// As [`new`](Self::new), but `transport` says which names are valid.
+    pub fn on(
+        transport: &dyn MicroserviceTransport,
+        service: &str,
+        settings: Settings,
+    ) -> Result<Self> {
+        transport.check_service_name(service)?;
+        Self::with_checked_name(service, settings)
+    }
+
+    fn with_checked_name(service: &str, settings: Settings) -> Result<Self> {
         settings.check()?;
         let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
         let replica = smol_str::format_smolstr!("{:016x}", high ^ low);

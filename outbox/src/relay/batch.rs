@@ -1,7 +1,7 @@
 //! Reading rows as envelopes, and settling them.
 
 use bytes::Bytes;
-use postroad_core::{Envelope, Error, ErrorKind, Headers, Outlet, Result, Subject, check_name};
+use postroad_core::{Envelope, Error, ErrorKind, Headers, Outlet, Result, Subject};
 use sqlx::{Decode, Postgres, Row as _, postgres::PgRow};
 
 use super::{
@@ -75,14 +75,14 @@ pub(super) async fn read(
             rows[place] = whole;
         }
     }
-    let sendable = check_name("service name", &queue.service);
+    let sendable = outlet.transport().check_service_name(&queue.service);
     let rows = rows.into_iter().map(|Selected { seq, size, columns }| {
         let event = sendable.clone().and_then(|()| {
             if size > largest {
                 let fault = format_args!("the row has {size} bytes; the limit is {limit}");
                 return Err(Error::new(ErrorKind::TooLarge, fault));
             }
-            envelope(&columns, &queue.service)
+            envelope(&columns, &queue.service, outlet)
         });
         Row { seq, event }
     });
@@ -130,13 +130,15 @@ async fn select(
     rows.collect()
 }
 
-fn envelope(row: &PgRow, service: &str) -> Result<Envelope> {
+fn envelope(row: &PgRow, service: &str, outlet: &Outlet) -> Result<Envelope> {
     let id: &str = get(row, 0)?;
     check_id(id)?;
     let subject = Subject::new(get(row, 1)?)?;
     let target = get::<Option<&str>>(row, 2)?.filter(|target| *target != "*");
-    let misnamed = |error: Error| Error::new(ErrorKind::InvalidTarget, error.message());
-    target.map(|target| check_name("target", target).map_err(misnamed)).transpose()?;
+    if let Some(target) = target {
+        let misnamed = |error: Error| Error::new(ErrorKind::InvalidTarget, error.message());
+        outlet.transport().check_service_name(target).map_err(misnamed)?;
+    }
     let timestamp = get::<i64>(row, 10)?.unsigned_abs();
     let payload = text_or_bytes(row, 6)?;
     let mut event = Envelope::received(id.into(), subject, service.into(), timestamp, payload);

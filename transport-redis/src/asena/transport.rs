@@ -95,6 +95,7 @@ impl AsenaTransport {
             requests,
             request_group: service.clone(),
             renew_within: self.claim_idle.renew_within(&shared.identity),
+            room_freed: Arc::default(),
         }
     }
 }
@@ -103,6 +104,10 @@ impl AsenaTransport {
 impl MicroserviceTransport for AsenaTransport {
     fn name(&self) -> &'static str {
         "redis"
+    }
+
+    fn check_service_name(&self, name: &str) -> Result<()> {
+        fleet::check_service_name(name)
     }
 
     async fn init(&self, identity: &Identity) -> Result<()> {

@@ -8,7 +8,10 @@ use postroad_core::{
     transport::{DeadLetter, Feed, Lane, Reply, Room},
 };
 
-use super::codec::{Codec, LETTERS};
+use super::{
+    codec::{Codec, LETTERS},
+    in_order::InOrder,
+};
 use crate::{
     clock::BrokerClock,
     consumer::{Arrival, EntryFormat, LeasedStream, Origin},
@@ -31,6 +34,8 @@ pub(super) struct BunSaneEntries {
     pub shared: Arc<Shared>,
     pub codec: Arc<Codec>,
     pub feed: Feed,
+    /// If events are handled one at a time, they go here and not to their lane.
+    pub in_order: Option<InOrder>,
     /// It is `None` for a hand-over, which has only events, and only our replicas in its group.
     pub inbox: Option<Inbox>,
 }
@@ -57,7 +62,10 @@ impl EntryFormat for BunSaneEntries {
             }
             Ok(message)
         };
-        let push_events = |events| self.feed.events().push(events);
+        let push_events = |events| match &self.in_order {
+            Some(in_order) => in_order.push(events),
+            None => self.feed.events().push(events),
+        };
         entries::deliver(
             stream,
             arrivals.map(with_history_of_original),
@@ -80,6 +88,10 @@ impl EntryFormat for BunSaneEntries {
     }
 
     fn room(&self, stream: &LeasedStream, events_room: Option<Room>) -> Option<Room> {
+        let events_room = match &self.in_order {
+            Some(in_order) => events_room.and(in_order.room()),
+            None => events_room,
+        };
         match &self.inbox {
             Some(inbox) if !inbox.request_lanes.is_empty() => inbox.room(stream, events_room),
             _ => events_room,

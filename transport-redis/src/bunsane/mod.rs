@@ -6,6 +6,7 @@
 
 pub(crate) mod codec;
 mod entries;
+mod in_order;
 mod keys;
 mod operations;
 mod transport;

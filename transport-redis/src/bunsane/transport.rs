@@ -14,6 +14,7 @@ use postroad_core::{
 use super::{
     codec::Codec,
     entries::{BunSaneEntries, Inbox},
+    in_order::InOrder,
     keys::BunSaneKeys,
     operations::BunSaneOperations,
 };
@@ -72,10 +73,13 @@ impl BunSaneTransport {
             request_lanes: lanes.cloned().collect(),
             has_event_handlers: !wanted.events.is_empty(),
         };
+        let room_freed = Arc::default();
+        let start_in_order = || InOrder::start(shared, feed.clone(), Arc::clone(&room_freed));
         let entries = BunSaneEntries {
             shared: Arc::clone(shared),
             codec: Arc::clone(&self.codec),
             feed: feed.clone(),
+            in_order: self.dialect.in_order.unwrap_or(true).then(start_in_order),
             inbox: None,
         };
         let source_of = move |topic| {
@@ -93,6 +97,7 @@ impl BunSaneTransport {
             requests: Vec::new(),
             request_group: shared.identity.service.clone(),
             renew_within: claim_idle.renew_within(&shared.identity),
+            room_freed,
         }
     }
 }
@@ -101,6 +106,10 @@ impl BunSaneTransport {
 impl MicroserviceTransport for BunSaneTransport {
     fn name(&self) -> &'static str {
         "redis"
+    }
+
+    fn check_service_name(&self, name: &str) -> Result<()> {
+        fleet::check_service_name(name)
     }
 
     async fn init(&self, identity: &Identity) -> Result<()> {

@@ -1,8 +1,9 @@
 //! What a transport has its consumer read.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use postroad_core::SmolStr;
+use tokio::sync::Notify;
 
 use super::stream::Source;
 use crate::names::Topic;
@@ -17,6 +18,8 @@ pub(crate) struct ReadPlan {
     pub request_group: SmolStr,
     /// The time after which others may take this replica's entries, unless it has renewed its hold.
     pub renew_within: Duration,
+    /// A format that queues events itself notifies this when it has room for more.
+    pub room_freed: Arc<Notify>,
 }
 
 impl ReadPlan {

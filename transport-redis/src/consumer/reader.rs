@@ -109,6 +109,7 @@ pub(super) async fn keep_reading(state: Arc<SlotState>, kind: ReaderKind) {
             if vital.report(outcome).await == Some(false) {
                 tokio::select! {
                     () = room.changed(), if !current.is_empty() => {}
+                    () = state.room_freed.notified(), if kind == ReaderKind::Events => {}
                     _ = streams.changed() => {}
                 }
             }

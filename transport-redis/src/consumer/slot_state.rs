@@ -64,6 +64,8 @@ pub(super) struct SlotState {
     pub renewal_interval: Duration,
     /// It brings the next renewal forward.
     pub renew_now: Notify,
+    /// It wakes the reader of events when a format has room again.
+    pub room_freed: Arc<Notify>,
     /// The sources that the lease manager has yet to take on.
     pub new_sources: Mutex<Vec<Source>>,
     writers: Arc<Writers>,
@@ -88,6 +90,7 @@ impl SlotState {
             clock: BrokerClock::default(),
             renewal_interval: plan.renewal_interval(),
             renew_now: Notify::new(),
+            room_freed: Arc::clone(&plan.room_freed),
             new_sources: Mutex::default(),
             writers,
             request_group: plan.request_group.clone(),

@@ -9,4 +9,4 @@ mod members;
 mod settings;
 
 pub(crate) use members::{Members, group_names};
-pub(crate) use settings::{ClaimIdle, namespace, with_fleet_history};
+pub(crate) use settings::{ClaimIdle, check_service_name, namespace, with_fleet_history};

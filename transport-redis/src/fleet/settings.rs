@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use postroad_core::transport::Identity;
+use postroad_core::{Error, ErrorKind, Result, transport::Identity};
 
 use crate::{config::Config, history::History, names::Namespace, script::Call};
 
@@ -11,6 +11,19 @@ use crate::{config::Config, history::History, names::Namespace, script::Call};
 pub(crate) fn namespace(identity: &Identity, system: &str, prefix: &str) -> Namespace {
     let prefix = utf8_percent_encode(prefix, NON_ALPHANUMERIC);
     Namespace::new(format!("{}:{system}:{prefix}", identity.settings.namespace))
+}
+
+/// A fleet uses a service's name as it is, in keys and as a group, so nearly any name will do.
+/// `*` stands for every service.
+pub(crate) fn check_service_name(name: &str) -> Result<()> {
+    if (1..=255).contains(&name.len()) && name != "*" && !name.contains(char::is_control) {
+        return Ok(());
+    }
+    let why = format_args!(
+        "service name {:?} is not valid: use 1 to 255 bytes with no control character, and not `*`",
+        String::from_iter(name.chars().take(64))
+    );
+    Err(Error::new(ErrorKind::InvalidConfig, why))
 }
 
 /// Lifts the limits of size and age that were left at their defaults. The fleet itself limits only

@@ -146,6 +146,7 @@ fn read_plan(shared: &Arc<Shared>, wanted: &Subscriptions, feed: &Feed) -> ReadP
         requests,
         request_group: RESPONDERS.into(),
         renew_within: shared.identity.settings.lease,
+        room_freed: Arc::default(),
         source_of: Box::new(move |topic| {
             Source::of_topic(&shared, &feed, topic, Arc::clone(&format))
         }),

@@ -4,7 +4,11 @@ use std::collections::{BTreeMap, HashMap};
 
 use postroad_core::{Pattern, Result, SmolStr};
 
-use crate::{connection::command, names::Topic, shared::Shared};
+use crate::{
+    connection::command,
+    names::{Topic, service_from_field, service_to_field},
+    shared::Shared,
+};
 
 /// The hash from each topic to its shard count.
 pub(crate) fn topics_key(shared: &Shared) -> String {
@@ -18,6 +22,7 @@ pub(crate) fn subscriptions_key(shared: &Shared) -> String {
 
 /// The field that records a subscription. With no pattern it records the service itself.
 pub(crate) fn subscription_field(service: &str, pattern: Option<&Pattern>) -> String {
+    let service = service_to_field(service);
     match pattern {
         Some(pattern) => format!("{service} {pattern}"),
         None => service.to_string(),
@@ -47,7 +52,8 @@ impl Records {
         }
         for field in subscriptions {
             let (service, pattern) = field.split_once(' ').unwrap_or((&field, ""));
-            records.services.entry(service.into()).or_default().extend(Pattern::new(pattern));
+            let patterns = records.services.entry(service_from_field(service)).or_default();
+            patterns.extend(Pattern::new(pattern));
         }
         records.services.values_mut().for_each(|patterns| patterns.sort());
         Ok(records)

@@ -124,7 +124,7 @@ end
 
 -- A shard's group is named `service@consumer` while a replica owns the shard.
 local function service_of(group_name)
-  return string.match(group_name, '^[^@]*')
+  return string.match(group_name, '^(.*)@pr%-%x+%-%d+$') or group_name
 end
 
 -- A service has one group on a stream, or more while a shard changes hands.

@@ -13,10 +13,10 @@ use postroad_testbed::{Proxy, Redis, RedisCluster, RedisSentinel};
 const HISTORY: u32 = 300;
 
 /// In a dialect the namespace is the fleet's prefix.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub enum Format {
     Native,
-    BunSane,
+    BunSane { in_order: bool },
     Asena,
 }
 
@@ -116,7 +116,7 @@ impl Server {
     fn dead_letter_key(&self, namespace: &str, service: &str) -> String {
         match self.format {
             Format::Native => format!("{namespace}:dead:{{{service}}}"),
-            Format::BunSane => format!("{namespace}{service}:dlq"),
+            Format::BunSane { .. } => format!("{namespace}{service}:dlq"),
             Format::Asena => format!("{namespace}:dlq"),
         }
     }
@@ -144,13 +144,15 @@ impl Fixture for Server {
         let native = RedisTransport::new(&self.url("")).unwrap();
         Arc::new(match self.format {
             Format::Native => native,
-            Format::BunSane => native.dialect(Dialect::bunsane().secret("").prefix(namespace)),
+            Format::BunSane { in_order } => {
+                native.dialect(Dialect::bunsane().secret("").prefix(namespace).in_order(in_order))
+            }
             Format::Asena => native.dialect(Dialect::asena().prefix(namespace)),
         })
     }
 
     fn addresses_everything(&self) -> bool {
-        self.format == Format::BunSane
+        matches!(self.format, Format::BunSane { .. })
     }
 }
 
@@ -171,7 +173,7 @@ impl Garbage for Server {
         let segment = subject.split('.').next().unwrap();
         let (stream, field) = match self.format {
             Format::Native => (format!("{namespace}:events:{{{segment}}}"), "postroad"),
-            Format::BunSane => (format!("{namespace}{service}"), "data"),
+            Format::BunSane { .. } => (format!("{namespace}{service}"), "data"),
             Format::Asena => (format!("{namespace}:evt"), "data"),
         };
         let mut connection = redis::Client::open(self.holder_of(&stream).url()).unwrap();

@@ -4,10 +4,20 @@ mod bunsane {
     use crate::conformance::{Format, Server};
 
     postroad_conformance::suite! {
-        Server::in_dialect(Format::BunSane) => events, retries, stops, progress, history,
-            start_from_now, addressing, ids, source, size_limit, odd_subjects, calls, call_errors,
-            not_found, durable_calls, takeover, fencing, poison, rolling_deploy,
-            refused_dead_letters, garbage, data_loss, outage, reconnect;
+        Server::in_dialect(Format::BunSane { in_order: false }) => events, retries, stops,
+            progress, history, start_from_now, addressing, ids, source, size_limit, odd_subjects,
+            calls, call_errors, not_found, durable_calls, takeover, fencing, poison,
+            rolling_deploy, refused_dead_letters, garbage, data_loss, outage, reconnect;
+    }
+}
+
+/// These are the groups about failures that do not need several events to run at once.
+mod bunsane_in_order {
+    use crate::conformance::{Format, Server};
+
+    postroad_conformance::suite! {
+        Server::in_dialect(Format::BunSane { in_order: true }) => progress, fencing, poison,
+            rolling_deploy, refused_dead_letters, garbage, data_loss;
     }
 }
 

@@ -4,6 +4,8 @@ mod asena;
 mod bunsane;
 mod captures;
 mod conformance;
+mod names;
+mod order;
 mod sharing;
 mod signing;
 
@@ -41,15 +43,16 @@ impl Entry {
 struct Fleet {
     redis: Redis,
     dialect: Dialect,
+    addresses_everything: bool,
 }
 
 impl Fleet {
     fn of(dialect: Dialect) -> Self {
-        Self { redis: Redis::start(), dialect }
+        Self { redis: Redis::start(), dialect, addresses_everything: false }
     }
 
     fn bunsane() -> Self {
-        Self::of(Dialect::bunsane().secret(""))
+        Self { addresses_everything: true, ..Self::of(Dialect::bunsane().secret("")) }
     }
 
     fn asena() -> Self {
@@ -143,6 +146,10 @@ impl Fleet {
 struct Seen(Arc<Mutex<Vec<(Context, String)>>>);
 
 impl Seen {
+    fn add(&self, context: Context, payload: impl ToString) {
+        self.0.lock().unwrap().push((context, payload.to_string()));
+    }
+
     fn now(&self) -> Vec<(Context, String)> {
         self.0.lock().unwrap().clone()
     }

@@ -12,23 +12,23 @@ use crate::shop::counted;
 const EVENTS: &str = "asena:ms:evt";
 
 #[tokio::test]
-async fn a_peers_entry_is_taken_only_once_it_is_idle_and_its_consumer_stays() {
+async fn a_typescript_replicas_entry_is_claimed_only_once_it_is_idle_and_its_consumer_stays() {
     let (fleet, seen) = (Fleet::asena(), Seen::default());
     fleet.create_group(EVENTS, "shop");
     let [busy, idle] = ["1", "2"].map(|n| fleet.add(EVENTS, &[("p", "cart.closed"), ("d", n)]));
-    fleet.run::<()>("XREADGROUP", ("GROUP", "shop", "peer", "STREAMS", EVENTS, ">"));
-    fleet.run::<()>("XGROUP", ("CREATECONSUMER", EVENTS, "shop", "resting-peer"));
-    fleet.run::<()>("XCLAIM", (EVENTS, "shop", "peer", 0, &idle, "IDLE", 61_000));
+    fleet.run::<()>("XREADGROUP", ("GROUP", "shop", "typescript", "STREAMS", EVENTS, ">"));
+    fleet.run::<()>("XGROUP", ("CREATECONSUMER", EVENTS, "shop", "resting-typescript"));
+    fleet.run::<()>("XCLAIM", (EVENTS, "shop", "typescript", 0, &idle, "IDLE", 61_000));
     let app = fleet.service("shop", &seen).await;
     seen.of(&idle).await;
     app.shutdown().await.unwrap();
     let [(id, consumer, ..)] = &fleet.pending(EVENTS, "shop")[..] else { panic!("one is left") };
-    assert_eq!((id, &**consumer, seen.now().len()), (&busy, "peer", 1));
-    assert!(fleet.redis.cli(["XINFO", "CONSUMERS", EVENTS, "shop"]).contains("resting-peer"));
+    assert_eq!((id, &**consumer, seen.now().len()), (&busy, "typescript", 1));
+    assert!(fleet.redis.cli(["XINFO", "CONSUMERS", EVENTS, "shop"]).contains("resting-typescript"));
 }
 
 #[tokio::test]
-async fn what_we_work_on_does_not_look_idle_to_a_peer() {
+async fn what_we_work_on_does_not_look_idle_to_a_typescript_replica() {
     let fleet = Fleet::of(Dialect::asena().claim_idle(Duration::from_millis(400)));
     let routes = Router::new().event("cart.closed", std::future::pending::<()>);
     let _app = fleet.app("shop").routes(routes).start().await.unwrap();
@@ -57,7 +57,7 @@ async fn what_an_asena_service_has_yet_to_read_or_finish_is_not_trimmed() {
     let fleet = Fleet::asena();
     fleet.create_group(EVENTS, "mailer");
     overfill(&fleet, |client| client).await;
-    fleet.run::<()>("XREADGROUP", ("GROUP", "mailer", "peer", "STREAMS", EVENTS, ">"));
+    fleet.run::<()>("XREADGROUP", ("GROUP", "mailer", "typescript", "STREAMS", EVENTS, ">"));
     let ids = Vec::from_iter(fleet.stored(EVENTS).into_iter().map(|entry| entry.id));
     assert_eq!(ids.len(), 1000);
     fleet.run::<()>("XACK", (EVENTS, "mailer", &ids[..500], &ids[501..]));
@@ -102,8 +102,9 @@ async fn withdraw_a_canary(fleet: &Fleet) -> Vec<String> {
         1..5 => Ok(()),
         _ => std::future::pending().await,
     };
-    let app = fleet
-        .app("shop")
+    let at_once = fleet.dialect.clone().in_order(false);
+    let app = App::builder("shop")
+        .transport(RedisTransport::new(&fleet.redis.url()).unwrap().dialect(at_once))
         .concurrency(3)
         .backoff(Duration::from_secs(3600))
         .drain(Duration::from_millis(10));
@@ -121,7 +122,8 @@ async fn what_a_withdrawn_canary_released_is_new_to_bunsane() {
     let fleet = Fleet::bunsane();
     withdraw_a_canary(&fleet).await;
     assert_eq!(fleet.pending(INBOX, "shop"), []);
-    let read = fleet.redis.cli(["XREADGROUP", "GROUP", "shop", "peer", "STREAMS", INBOX, ">"]);
+    let read =
+        fleet.redis.cli(["XREADGROUP", "GROUP", "shop", "typescript", "STREAMS", INBOX, ">"]);
     let events =
         read.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
     let mut numbers = Vec::from_iter(events.filter_map(|event| event["data"].as_u64()));
@@ -136,8 +138,7 @@ async fn what_was_handed_back_keeps_its_id_and_attempts_for_the_next_rust_replic
     let (fleet, seen) = (Fleet::bunsane(), Seen::default());
     let ids = withdraw_a_canary(&fleet).await;
     let runs = seen.clone();
-    let record =
-        async move |context: Context| runs.0.lock().unwrap().push((context, String::new()));
+    let record = async move |context: Context| runs.add(context, "");
     let routes = Router::new().event("cart.closed", record);
     let _app = fleet.app("shop").routes(routes).start().await.unwrap();
     assert_eq!(seen.of(&ids[0]).await.0.attempt(), 2);
@@ -157,7 +158,7 @@ async fn the_group_of_a_bunsane_app_that_may_be_idle_is_not_destroyed() {
 }
 
 #[tokio::test]
-async fn status_lists_an_app_whose_name_is_not_valid_here() {
+async fn status_tells_an_app_with_an_unusual_name_from_dead_letters() {
     let fleet = Fleet::bunsane();
     for app in ["BunSane Application", "prod:orders"] {
         fleet.create_group(&format!("remote:{app}"), app);
@@ -168,24 +169,4 @@ async fn status_lists_an_app_whose_name_is_not_valid_here() {
     let status = Admin::new(&operator.client()).status().await.unwrap();
     let seen = status.iter().map(|app| (&*app.service, app.backlogs[0].unread, app.dead_letters));
     assert_eq!(Vec::from_iter(seen), [("BunSane Application", 1, 1), ("prod:orders", 1, 1)]);
-}
-
-#[tokio::test]
-async fn a_concurrency_of_one_keeps_the_order_of_a_serial_app() {
-    let (fleet, seen) = (Fleet::bunsane(), Seen::default());
-    let finishing_after = |millis| {
-        let seen = seen.clone();
-        async move |context: Context| {
-            tokio::time::sleep(Duration::from_millis(millis)).await;
-            seen.0.lock().unwrap().push((context, String::new()));
-        }
-    };
-    let routes = Router::new()
-        .event("order.created", finishing_after(50))
-        .event("order.paid", finishing_after(0));
-    let app = fleet.app("shop").concurrency(1).routes(routes).start().await.unwrap();
-    let (client, subjects) = (app.client().to("shop"), ["order.created", "order.paid"].repeat(5));
-    client.emit_all(subjects.iter().map(|&subject| client.emit(subject, &0))).await.unwrap();
-    let finished = seen.at_least(10).await;
-    assert_eq!(Vec::from_iter(finished.iter().map(|(run, _)| run.subject().to_string())), subjects);
 }
