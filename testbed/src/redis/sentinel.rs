@@ -53,7 +53,19 @@ impl RedisSentinel {
                     && sentinel.cli(["INFO", "sentinel"]).contains(&format!("sentinels={count}"))
             });
         }
-        Self { sentinels, nodes: [primary, replica] }
+        let set = Self { sentinels, nodes: [primary, replica] };
+        // A replica that has just synced can get no writes for a second, though its link is up.
+        set.wait_for_replication();
+        set
+    }
+
+    /// Waits until the replica has every write so far, so that a failover would lose none.
+    pub fn wait_for_replication(&self) {
+        let (primary, replica) = (self.primary(), self.replica());
+        // This is replicated like a write, and stores nothing.
+        primary.cli(["PUBLISH", "testbed", ""]);
+        let written = replication_offset(primary);
+        wait_until("the replica to have every write", || replication_offset(replica) >= written);
     }
 
     /// The sentinels.
@@ -87,4 +99,10 @@ impl RedisSentinel {
         let index = self.nodes.iter().position(|node| node.address() == address);
         index.unwrap_or_else(|| panic!("the sentinel names an unknown primary: {address}"))
     }
+}
+
+fn replication_offset(node: &Redis) -> u64 {
+    let info = node.cli(["INFO", "replication"]);
+    let offset = info.lines().find_map(|line| line.strip_prefix("master_repl_offset:"));
+    offset.and_then(|offset| offset.trim().parse().ok()).expect("INFO gives the replication offset")
 }

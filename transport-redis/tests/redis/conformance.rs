@@ -191,6 +191,10 @@ impl DataLoss for Server {
 #[async_trait]
 impl Outage for Server {
     async fn begin_outage(&self) {
+        // The outage may end in a failover, which keeps only what the replica has.
+        if let Deployment::Sentinel(set) = &self.deployment {
+            set.wait_for_replication();
+        }
         self.nodes().into_iter().for_each(Redis::freeze);
     }
 
