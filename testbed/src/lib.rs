@@ -20,7 +20,7 @@ mod tls;
 mod wait;
 mod watcher;
 
-pub use kafka::{Kafka, KafkaBuilder, KafkaCluster, KafkaNode};
+pub use kafka::{Kafka, KafkaBuilder, KafkaCluster, KafkaNode, KafkaOperation, KafkaPartition};
 pub use nats::Nats;
 pub use nix::sys::signal::Signal;
 pub use port::Port;

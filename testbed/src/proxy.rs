@@ -114,6 +114,16 @@ impl Proxy {
         self.set_flow(Flow::Cut, |_| true);
     }
 
+    /// How many open connections there are whose client has sent `marker`.
+    pub fn connections_matching(&self, marker: impl AsRef<[u8]>) -> usize {
+        self.links().iter().filter(|link| link.has_sent(marker.as_ref())).count()
+    }
+
+    /// Closes the open connections whose client has sent `marker`, and returns their number.
+    pub fn cut_matching(&self, marker: impl AsRef<[u8]>) -> usize {
+        self.set_flow(Flow::Cut, |link| link.has_sent(marker.as_ref()))
+    }
+
     /// Refuses new connections until healed. Open ones still work: [`cut`](Self::cut) them next for an outage.
     pub fn refuse(&self) {
         if let Some(acceptor) = self.acceptor.lock().take() {
@@ -137,10 +147,7 @@ impl Proxy {
     ///
     /// The first and the last 256 KiB that each client sent are searched.
     pub fn silence_matching(&self, marker: impl AsRef<[u8]>) -> usize {
-        let marker = marker.as_ref();
-        self.set_flow(Flow::Silent, |link| {
-            link.sent.lock().windows(marker.len()).any(|bytes| bytes == marker)
-        })
+        self.set_flow(Flow::Silent, |link| link.has_sent(marker.as_ref()))
     }
 
     /// Delays all bytes by `delay` in each direction, until healed.
@@ -242,6 +249,10 @@ struct Link {
 }
 
 impl Link {
+    fn has_sent(&self, marker: &[u8]) -> bool {
+        self.sent.lock().windows(marker.len()).any(|bytes| bytes == marker)
+    }
+
     async fn until(&self, flow: Flow) {
         let _ = self.flow.subscribe().wait_for(|current| *current == flow).await;
     }

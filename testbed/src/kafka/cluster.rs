@@ -1,9 +1,12 @@
-use std::thread;
+use std::collections::BTreeMap;
+use std::{io, thread};
 
+use super::protocol::{self, Acl, KafkaOperation, KafkaPartition, Matching, Permission, Resource};
 use super::{Kafka, jvm, storage};
 use crate::scratch::Scratch;
 use crate::server::Server;
-use crate::{LIMIT, Port, Proxy, program};
+use crate::wait::wait_until;
+use crate::{Port, Proxy, program};
 
 const NODES: usize = 3;
 
@@ -15,6 +18,9 @@ const NODES: usize = 3;
 /// - [`proxied_url`](Self::proxied_url) reaches each node through a proxy. There are several such routes, so
 ///   that one client can be cut off from a node while the others are not.
 /// - [`restricted_url`](Self::restricted_url) logs in as a user who may do only what ACLs allow.
+///
+/// Nodes learn of a change one by one. The methods that describe or change the cluster therefore wait
+/// until all three agree, and need all three to run.
 #[derive(Debug)]
 pub struct KafkaCluster {
     nodes: Vec<KafkaNode>,
@@ -70,54 +76,122 @@ impl KafkaCluster {
 
     /// Gives the restricted user every right on the topics and groups whose names begin with `prefix`.
     pub fn allow(&self, prefix: &str) {
-        let resources =
-            ["--resource-pattern-type", "prefixed", "--topic", prefix, "--group", prefix];
-        self.change_acl("--add", "--allow-principal", "All", &resources);
+        for resource in [Resource::Topic, Resource::Group] {
+            self.create_acl(&Acl {
+                user: Kafka::USER,
+                permission: Permission::Allow,
+                operation: KafkaOperation::All,
+                resource,
+                name: prefix,
+                matching: Matching::Prefixed,
+            });
+        }
     }
 
-    /// Forbids the restricted user an operation on `topic`, such as `Write`, `Read` or `All`.
-    pub fn deny(&self, operation: &str, topic: &str) {
-        self.change_acl("--add", "--deny-principal", operation, &["--topic", topic]);
+    /// Forbids the restricted user an operation on `topic`.
+    pub fn deny(&self, operation: KafkaOperation, topic: &str) {
+        self.create_acl(&denial(operation, topic));
     }
 
     /// Takes back a [`deny`](Self::deny).
-    pub fn lift_denial(&self, operation: &str, topic: &str) {
-        self.change_acl("--remove", "--deny-principal", operation, &["--topic", topic, "--force"]);
+    pub fn lift_denial(&self, operation: KafkaOperation, topic: &str) {
+        let acl = denial(operation, topic);
+        wait_until("every node to drop an ACL", || {
+            acl.delete(&self.nodes[0].address()).is_ok()
+                && self.ask_all(|node| acl.exists(node)) == Some(false)
+        });
     }
 
-    /// The id of the node that coordinates `group`, which must exist.
+    /// The id of the node that coordinates `group`.
     pub fn coordinator_of(&self, group: &str) -> usize {
-        let class = "org.apache.kafka.tools.consumer.group.ConsumerGroupCommand";
-        let timeout = LIMIT.as_millis().to_string();
-        let table = self
-            .run_tool(class, &["--describe", "--state", "--group", group, "--timeout", &timeout]);
-        // The coordinator is shown as `HOST:PORT (ID)`.
-        let found = self.nodes.iter().position(|node| table.contains(&node.address()));
-        found.unwrap_or_else(|| panic!("Kafka names no coordinator of {group}:\n{table}"))
+        self.agreed("a group's coordinator", |node| protocol::coordinator(node, group))
+    }
+
+    /// The partitions of each topic whose name begins with `prefix`.
+    pub fn topics(&self, prefix: &str) -> BTreeMap<String, Vec<KafkaPartition>> {
+        self.agreed("the partitions of some topics", |node| {
+            let mut topics = protocol::metadata(node)?.topics;
+            topics.retain(|name, _| name.starts_with(prefix));
+            Ok(topics)
+        })
     }
 
     /// The id of the node that is the active controller.
     pub fn active_controller(&self) -> usize {
-        let class = "org.apache.kafka.tools.MetadataQuorumCommand";
-        let status = self.run_tool(class, &["describe", "--status"]);
+        let mut tool =
+            jvm::command(jvm::QUICK_START, "org.apache.kafka.tools.MetadataQuorumCommand");
+        tool.args(["--bootstrap-server", &self.addresses(), "describe", "--status"]);
+        let status = program::run(&mut tool);
         let id =
             status.lines().find_map(|line| line.strip_prefix("LeaderId:")?.trim().parse().ok());
         id.unwrap_or_else(|| panic!("Kafka names no active controller:\n{status}"))
     }
 
-    fn change_acl(&self, action: &str, effect: &str, operation: &str, resources: &[&str]) {
-        let user = format!("User:{}", Kafka::USER);
-        let rule = [action, effect, &user, "--operation", operation];
-        self.run_tool("org.apache.kafka.tools.AclCommand", &[&rule, resources].concat());
+    /// Waits until all nodes are in the cluster and every copy of every partition is in sync.
+    pub fn wait_until_whole(&self) {
+        wait_until("every Kafka node to catch up", || {
+            self.is_every_partition(|partition| partition.in_sync.len() == partition.replicas.len())
+        });
     }
 
-    fn run_tool(&self, class: &str, args: &[&str]) -> String {
-        let mut command = jvm::command(jvm::QUICK_START, class);
-        program::run(command.args(["--bootstrap-server", &self.addresses()]).args(args))
+    /// Gives a node that has come back the partitions and groups that it led before.
+    ///
+    /// Kafka does this by itself every five minutes, which would move leaders in the middle of a test.
+    pub fn restore_leaders(&self) {
+        wait_until("every partition to have its preferred leader", || {
+            protocol::elect_preferred_leaders(&self.nodes[0].address()).is_ok()
+                && self.is_every_partition(|partition| {
+                    partition.leader == partition.replicas.first().copied()
+                })
+        });
+    }
+
+    /// Whether each node sees all nodes in the cluster, and only partitions that pass `check`.
+    fn is_every_partition(&self, check: impl Fn(&KafkaPartition) -> bool) -> bool {
+        let passes = self.ask_all(|node| {
+            let seen = protocol::metadata(node)?;
+            Ok(seen.live_nodes == NODES && seen.topics.values().flatten().all(&check))
+        });
+        passes == Some(true)
+    }
+
+    fn create_acl(&self, acl: &Acl<'_>) {
+        wait_until("every node to enforce an ACL", || {
+            acl.create(&self.nodes[0].address()).is_ok()
+                && self.ask_all(|node| acl.exists(node)) == Some(true)
+        });
+    }
+
+    /// Asks until every node gives the same answer.
+    fn agreed<T: PartialEq>(&self, what: &str, ask: impl Fn(&str) -> io::Result<T>) -> T {
+        let mut answer = None;
+        wait_until(&format!("the Kafka nodes to agree on {what}"), || {
+            answer = self.ask_all(&ask);
+            answer.is_some()
+        });
+        answer.expect("the nodes have agreed")
+    }
+
+    /// Calls `ask` with each node's address, and returns the answer if all give the same.
+    fn ask_all<T: PartialEq>(&self, ask: impl Fn(&str) -> io::Result<T>) -> Option<T> {
+        let mut answers = self.nodes.iter().map(|node| ask(&node.address()).ok());
+        let first = answers.next()??;
+        answers.all(|answer| answer.as_ref() == Some(&first)).then_some(first)
     }
 
     fn join(&self, address: impl Fn(&KafkaNode) -> String) -> String {
         self.nodes.iter().map(address).collect::<Vec<_>>().join(",")
+    }
+}
+
+fn denial(operation: KafkaOperation, topic: &str) -> Acl<'_> {
+    Acl {
+        user: Kafka::USER,
+        permission: Permission::Deny,
+        operation,
+        resource: Resource::Topic,
+        name: topic,
+        matching: Matching::Literal,
     }
 }
 

@@ -1,6 +1,7 @@
 mod builder;
 mod cluster;
 mod jvm;
+mod protocol;
 mod storage;
 
 use std::path::Path;
@@ -9,6 +10,7 @@ use std::sync::LazyLock;
 pub use builder::KafkaBuilder;
 use builder::Node;
 pub use cluster::{KafkaCluster, KafkaNode};
+pub use protocol::{KafkaOperation, KafkaPartition};
 
 use crate::server::Server;
 use crate::{Proxy, program};

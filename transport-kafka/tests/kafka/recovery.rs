@@ -14,7 +14,7 @@ use rdkafka::{
     types::{RDKafkaApiKey, RDKafkaRespErr},
 };
 
-use crate::support::{Disturbed, Raw, Seen, app, count, fresh_name, stop, transport};
+use crate::support::{Disturbed, OnDrop, Raw, Seen, app, count, fresh_name, stop, transport};
 
 async fn working(kafka: &Kafka, namespace: &str, seen: &Seen) -> App {
     let worker = app("worker", namespace, transport(kafka).partitions(1).request_partitions(1));
@@ -104,6 +104,7 @@ async fn a_broker_that_is_killed_and_comes_back_empty_is_recovered_from() {
     let worker = working(turn.kafka, &fresh_name(), &seen).await;
     assert!(worker.health().transports["default"].latency.is_some());
     turn.kafka.kill();
+    let restart = OnDrop::new(|| turn.kafka.restart_empty());
     let client = worker.client();
     let emits = join_all((0..20).map(|n| client.emit("job.added", &n).into_future())).await;
     let errors: Vec<_> = emits.into_iter().map(Result::unwrap_err).collect();
@@ -113,7 +114,7 @@ async fn a_broker_that_is_killed_and_comes_back_empty_is_recovered_from() {
     let probe = || Outlet::of(&client).unwrap().transport().probe();
     probe().await.unwrap_err();
 
-    turn.kafka.restart_empty();
+    drop(restart);
     seen.assert_working(&worker, "after").await;
     probe().await.unwrap();
     assert!(count(&worker, Counter::DataLosses) > 0);

@@ -28,7 +28,23 @@ pub fn transport(kafka: &Kafka) -> KafkaTransport {
     KafkaTransport::new(&kafka.url()).unwrap().partitions(4).request_partitions(2)
 }
 
-/// The one broker that tests may disturb, for one test at a time.
+/// Undoes a harm when it is dropped, and so even if the test panics.
+#[must_use]
+pub struct OnDrop<'a>(Box<dyn Fn() + 'a>);
+
+impl<'a> OnDrop<'a> {
+    pub fn new(undo: impl Fn() + 'a) -> Self {
+        Self(Box::new(undo))
+    }
+}
+
+impl Drop for OnDrop<'_> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
+
+/// The one broker that tests may disturb, for one test at a time. Its proxy is healed for each.
 pub struct Disturbed {
     pub kafka: &'static Kafka,
     _turn: MutexGuard<'static, ()>,
@@ -81,18 +97,6 @@ impl Raw<'_> {
         // rdkafka cannot list the members of a group that has none.
         let groups = found.groups().iter().filter(|group| group.state() == "Stable");
         groups.flat_map(|group| group.members()).map(|member| member.id().into()).collect()
-    }
-
-    /// The node that leads a topic's first partition.
-    pub fn leader(&self, topic: &str) -> usize {
-        let found = self.client::<BaseConsumer>(&[]).fetch_metadata(Some(topic), LIMIT).unwrap();
-        found.topics()[0].partitions()[0].leader().try_into().unwrap()
-    }
-
-    /// The fewest copies in sync that any partition of `topic` has.
-    pub fn copies(&self, topic: &str) -> usize {
-        let found = self.client::<BaseConsumer>(&[]).fetch_metadata(Some(topic), LIMIT).unwrap();
-        found.topics()[0].partitions().iter().map(|partition| partition.isr().len()).min().unwrap()
     }
 
     /// Removes the records of a topic's first partition below `offset`, as retention would.

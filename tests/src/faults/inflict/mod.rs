@@ -73,8 +73,8 @@ impl System<'_> {
                 sleep(past_the_lease).await;
                 broker.thaw(0);
             }
-            Fault::KillNode => nodes::kill(broker, busy_node().await).await,
-            Fault::FreezeNode => nodes::freeze(broker, busy_node().await).await,
+            Fault::KillNode => nodes::kill(broker, busy_node()).await,
+            Fault::FreezeNode => nodes::freeze(broker, busy_node()).await,
             Fault::RestartDatabase => self.postgres.restart(),
 
             Fault::Cut => broker.proxies().for_each(Proxy::cut),
@@ -84,7 +84,7 @@ impl System<'_> {
             }
             Fault::Silence => broker.proxies().for_each(|proxy| _ = proxy.silence_open()),
             Fault::CutOffNode => {
-                let node = busy_node().await;
+                let node = busy_node();
                 for route in self.troupe.a_route_of(service).into_iter().chain([SENDERS_ROUTE]) {
                     broker.route(route)[node].silence();
                 }

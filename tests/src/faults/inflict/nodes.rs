@@ -2,11 +2,7 @@
 
 use std::time::Duration;
 
-use postroad_testbed::{KafkaCluster, Redis, RedisCluster, eventually};
-use rdkafka::{
-    ClientConfig,
-    consumer::{BaseConsumer, Consumer},
-};
+use postroad_testbed::{Redis, RedisCluster, eventually};
 use tokio::time::sleep;
 
 use crate::faults::{Broker, actor::Role, broker::redis_info};
@@ -17,12 +13,7 @@ const KAFKA_FAILOVER: Duration = Duration::from_secs(14);
 const AFTER_REDIS_FAILOVER: Duration = Duration::from_secs(2);
 
 /// A node that the service depends on.
-pub(super) async fn busy_node(
-    broker: &Broker,
-    namespace: &str,
-    service: Role,
-    choice: usize,
-) -> usize {
+pub(super) fn busy_node(broker: &Broker, namespace: &str, service: Role, choice: usize) -> usize {
     match broker {
         Broker::Redis(_) | Broker::Kafka(_) => 0,
         Broker::RedisCluster(cluster, _) => {
@@ -33,34 +24,9 @@ pub(super) async fn busy_node(
         // Every node leads partitions, but only one keeps the service's group.
         Broker::KafkaCluster(cluster) => {
             let group = format!("{namespace}.service.{}", service.service());
-            let coordinator = coordinator_of(cluster, &group).await;
-            (coordinator + [0, 0, 1, 2][choice % 4]) % cluster.nodes().len()
+            (cluster.coordinator_of(&group) + [0, 0, 1, 2][choice % 4]) % cluster.nodes().len()
         }
     }
-}
-
-/// The leader of the group's partition of the topic of offsets.
-///
-/// Kafka's own tool would start a JVM for each fault, which takes seconds from the run.
-async fn coordinator_of(cluster: &KafkaCluster, group: &str) -> usize {
-    let java_hash =
-        group.bytes().fold(0_i32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
-    let client = ClientConfig::new().set("bootstrap.servers", cluster.addresses()).create();
-    let client: BaseConsumer = client.expect("a Kafka client");
-    let look_up = || {
-        let metadata = client.fetch_metadata(Some("__consumer_offsets"), Duration::from_secs(5));
-        let partitions = metadata.as_ref().ok()?.topics().first()?.partitions();
-        let id = java_hash.unsigned_abs().checked_rem(partitions.len() as u32)?;
-        let partition = partitions.iter().find(|partition| partition.id() == id.cast_signed())?;
-        usize::try_from(partition.leader()).ok()
-    };
-    let mut leader = None;
-    eventually("the group has a coordinator", || {
-        leader = look_up();
-        leader.is_some()
-    })
-    .await;
-    leader.expect("it was found")
 }
 
 pub(super) async fn kill(broker: &Broker, node: usize) {
@@ -77,7 +43,12 @@ async fn take_away(broker: &Broker, node: usize, stop: Control, resume: Control)
     let Broker::RedisCluster(cluster, _) = broker else {
         stop(broker, node);
         sleep(KAFKA_FAILOVER).await;
-        return resume(broker, node);
+        resume(broker, node);
+        // Otherwise the next fault could take a second node away, which three cannot survive.
+        if let Broker::KafkaCluster(cluster) = broker {
+            cluster.wait_until_whole();
+        }
+        return;
     };
     let primary = &cluster.nodes()[node];
     let replica = pause_until_replicated(cluster, primary).await;
