@@ -77,8 +77,10 @@ pub(crate) fn heartbeat_interval(settings: &Settings) -> Duration {
     (settings.lease / 10).min(Duration::from_millis(500))
 }
 
+/// Makes a client, which finds the cluster through any of the `bootstrap` addresses.
 pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
     config: &Config,
+    bootstrap: &str,
     settings: &Settings,
     role: Role<'_>,
     context: C,
@@ -90,7 +92,7 @@ pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
     let mut set = |name: &str, value: &dyn Display| {
         client.set(name, config.native.get(name).cloned().unwrap_or_else(|| value.to_string()));
     };
-    set("bootstrap.servers", &config.brokers);
+    set("bootstrap.servers", &bootstrap);
     set("client.id", &role.client_id());
     set("allow.auto.create.topics", &false);
     set("enable.metrics.push", &false);
@@ -134,8 +136,9 @@ pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
             set("fetch.queue.backoff.ms", &5);
         }
         Role::Member { group, assignor, .. } => {
-            // A commit waits behind a join, which waits for others to drain or to time out.
-            let longest_rebalance = settings.drain + settings.lease + Duration::from_secs(5);
+            // A join waits for other members to time out, or to drain.
+            let usual_rebalance = settings.lease + Duration::from_secs(5);
+            let longest_rebalance = usual_rebalance + settings.drain;
             set("group.id", &group);
             set("group.protocol", &"classic");
             set("partition.assignment.strategy", &assignor);
@@ -143,7 +146,10 @@ pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
             set("session.timeout.ms", &settings.lease.as_millis().min(3_600_000));
             set("heartbeat.interval.ms", &heartbeat_interval(settings).as_millis());
             set("max.poll.interval.ms", &(longest_rebalance.as_millis() * 2).min(86_400_000));
-            set("socket.timeout.ms", &longest_rebalance.as_millis().min(300_000));
+            // A commit waits behind a join. If it times out, the member connects and joins again,
+            // which does no harm. The drain is left out, because this is also how long the member
+            // waits for a frozen node before it asks another one for its coordinator.
+            set("socket.timeout.ms", &usual_rebalance.as_millis().min(300_000));
             // Only this tells a member that its frozen coordinator has been replaced.
             set("coordinator.query.interval.ms", &2000);
         }
@@ -214,7 +220,8 @@ pub(crate) struct Rebalance {
 pub(crate) struct Observer {
     trouble: Mutex<Option<(RDKafkaErrorCode, String)>>,
     has_timed_out: AtomicBool,
-    /// Rings at each error, and at each fetch that times out.
+    has_lost_connection: AtomicBool,
+    /// Rings at each error, and whenever a connection fails or a request times out.
     pub on_trouble: Bell,
     rebalances: Mutex<VecDeque<Rebalance>>,
     /// A poll ended with a callback, so the queue may hold more.
@@ -233,6 +240,11 @@ impl Observer {
         self.has_timed_out.swap(false, Relaxed)
     }
 
+    /// Whether a connection has failed, or could not be made, since the last call.
+    pub fn take_lost_connection(&self) -> bool {
+        self.has_lost_connection.swap(false, Relaxed)
+    }
+
     pub fn take_rebalance(&self) -> Option<Rebalance> {
         self.rebalances.lock().pop_front()
     }
@@ -247,9 +259,12 @@ impl ClientContext for Observer {
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
         self.was_called.store(true, Relaxed);
         tracing::debug!(target: "librdkafka", "{facility}: {message}");
-        // librdkafka redials after a timeout, and reports it only in its log.
+        // librdkafka reports a timeout only in its log, whether of a request or of connecting.
         if facility == "REQTMOUT" && message.contains("Timed out FetchRequest") {
             self.has_timed_out.store(true, Relaxed);
+        }
+        if matches!(facility, "REQTMOUT" | "FAIL") {
+            self.has_lost_connection.store(true, Relaxed);
             self.on_trouble.ring();
         }
     }

@@ -29,7 +29,7 @@ const ASSIGNOR: &str = "RoundRobinAssigner";
 
 fn groups(broker: &Broker, only: Option<&str>) -> Result<GroupList> {
     look_up(|_| {
-        let groups = broker.lookup.fetch_group_list(only, LOOKUP_TIMEOUT * 3);
+        let groups = broker.lookup().fetch_group_list(only, LOOKUP_TIMEOUT * 3);
         groups.map_err(|why| failed_to("list Kafka's groups", why))
     })
 }

@@ -131,7 +131,7 @@ impl Operations for KafkaTransport {
             let topics: Vec<_> =
                 broker.list_topics()?.into_keys().filter(|t| names.owns(t)).collect();
             let groups = look_up(|_| {
-                let groups = broker.lookup.fetch_group_list(None, LOOKUP_TIMEOUT * 3);
+                let groups = broker.lookup().fetch_group_list(None, LOOKUP_TIMEOUT * 3);
                 groups.map_err(|why| failed_to("list Kafka's groups", why))
             })?;
             let groups = groups.groups().iter().map(|group| group.name());

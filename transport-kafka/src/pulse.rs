@@ -20,8 +20,6 @@ use crate::{
 /// How often a reader that is down is checked.
 const RECHECK: Duration = Duration::from_millis(100);
 const IDLE: Duration = Duration::from_secs(60);
-/// The most that librdkafka allows.
-const LONGEST_FETCH: Duration = Duration::from_secs(300);
 
 /// Looks into a reader's errors on a thread of its own, which ends when this is dropped. A node
 /// that hangs thus holds up no partition on another node.
@@ -89,7 +87,8 @@ impl Checker {
         let mut is_down = false;
         while !shared.ended.is_cancelled() {
             let (trouble, has_timed_out) = (observer.take_trouble(), observer.take_timeout());
-            if trouble.is_some() || has_timed_out || is_down {
+            let has_lost_connection = observer.take_lost_connection();
+            if trouble.is_some() || has_timed_out || has_lost_connection || is_down {
                 let outcome = self.check(trouble, has_timed_out);
                 is_down = outcome.is_err();
                 match outcome {
@@ -104,7 +103,7 @@ impl Checker {
     fn check(&mut self, trouble: Option<(Code, String)>, has_timed_out: bool) -> Result<()> {
         let partitions = self.shared.partitions.lock().clone();
         // Only a partition's leader can answer this.
-        if let Err(error) = offsets_at(&self.broker.lookup, &partitions, Offset::End) {
+        if let Err(error) = offsets_at(&self.broker.lookup(), &partitions, Offset::End) {
             self.timed_out_at = None;
             return Err(unavailable("reach the leader of each partition", error.message()));
         }
@@ -124,14 +123,12 @@ impl Checker {
     /// One timeout may be a connection that went silent. Two in a row mean that the link is too slow.
     fn note_timeout(&mut self) -> Result<()> {
         let previous = self.timed_out_at.replace(Instant::now());
-        if previous.is_none_or(|at| at.elapsed() > self.timeout * 3)
-            || self.timeout >= LONGEST_FETCH
-        {
+        if previous.is_none_or(|at| at.elapsed() > self.timeout * 3) {
             return Ok(());
         }
-        let longer = (self.timeout * 4).min(LONGEST_FETCH);
-        let mut shared_timeout = self.broker.fetch_timeout.lock();
-        *shared_timeout = longer.max(*shared_timeout);
+        let Some(longer) = self.broker.fetch_timeout.raise(self.timeout, Instant::now()) else {
+            return Ok(());
+        };
         let why = format_args!("the link is slow, so a fetch now gets {longer:?}");
         let failure = unavailable(format_args!("fetch within {:?}", self.timeout), why);
         Err(self.shared.failure.lock().insert(failure).clone())

@@ -57,7 +57,7 @@ impl Scan {
 
     /// The offset after the topic's last record, as of now.
     pub fn end(&self, broker: &Broker) -> Result<i64> {
-        let ends = offsets_at(&broker.lookup, std::slice::from_ref(&self.id), Offset::End)?;
+        let ends = offsets_at(&broker.lookup(), std::slice::from_ref(&self.id), Offset::End)?;
         let end = ends.first().copied().flatten();
         end.ok_or_else(|| unavailable("find the end of a topic", &self.id.0))
     }

@@ -14,7 +14,7 @@ use rdkafka::{
 
 use super::{Broker, Listing};
 use crate::{
-    client::{self, LOOKUP_TIMEOUT, Observer, Role, failed_to, unavailable},
+    client::{LOOKUP_TIMEOUT, Observer, Role, failed_to, unavailable},
     config::invalid,
     names::Place,
     threads::Detached,
@@ -226,8 +226,7 @@ impl Broker {
         if let Some(admin) = &*kept {
             return Ok(Arc::clone(admin));
         }
-        let settings = &self.identity.settings;
-        let admin = client::create(&self.config, settings, Role::Lookup, Observer::default())?;
+        let admin = self.client(Role::Lookup, Observer::default())?;
         Ok(Arc::clone(kept.insert(Arc::new(Detached::new(admin)))))
     }
 

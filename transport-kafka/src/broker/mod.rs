@@ -2,6 +2,7 @@
 
 mod admin;
 mod clock;
+mod fetch_timeout;
 mod monitor;
 mod topics;
 mod writer;
@@ -19,6 +20,7 @@ use postroad_core::{
     Counter, Error, ErrorKind, Result, SmolStr,
     transport::{Identity, Vitals},
 };
+use rdkafka::{ClientContext, config::FromClientConfigAndContext};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
@@ -29,15 +31,13 @@ use crate::{
     wire::Wire,
 };
 use clock::Clock;
+use fetch_timeout::FetchTimeout;
 use monitor::Contact;
 pub(crate) use topics::{Listing, offsets_at};
 use writer::Writer;
 
 /// One loss is noticed by several parts, which report it within this time.
 const SAME_LOSS: Duration = Duration::from_secs(3);
-/// How long a fetch may take until one is found to need more. librdkafka times the whole transfer, so
-/// this is also how long a connection that has gone silent is waited for.
-const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Methods that are not `async` may block, unless they say otherwise.
 pub(crate) struct Broker {
@@ -50,12 +50,10 @@ pub(crate) struct Broker {
     pub contact: Contact,
     /// Ends every loop.
     pub closed: CancellationToken,
-    /// Reads nothing, so that no question waits behind a fetch.
-    pub lookup: Detached<Consumer>,
     /// For each topic of dead letters, where it ended when they were last counted, and their number.
     pub letter_counts: Mutex<foldhash::HashMap<SmolStr, (i64, u64)>>,
-    /// The timeout of new readers.
-    pub fetch_timeout: Mutex<Duration>,
+    pub fetch_timeout: FetchTimeout,
+    lookup: Mutex<Arc<Detached<Consumer>>>,
     admin: Mutex<Option<Arc<admin::Admin>>>,
     no_group: String,
     writer: Writer,
@@ -69,15 +67,12 @@ impl Broker {
         config.check()?;
         let settings = &identity.settings;
         let wire = Wire::new(&identity, &config)?;
+        let lookup =
+            client::create(&config, &config.brokers, settings, Role::Lookup, Observer::default())?;
         Ok(Arc::new(Self {
             no_group: wire.names.no_group(),
             wire,
-            lookup: Detached::new(client::create(
-                &config,
-                settings,
-                Role::Lookup,
-                Observer::default(),
-            )?),
+            lookup: Mutex::new(Arc::new(Detached::new(lookup))),
             config,
             identity,
             runtime,
@@ -86,7 +81,7 @@ impl Broker {
             contact: Contact::default(),
             closed: CancellationToken::new(),
             letter_counts: Mutex::default(),
-            fetch_timeout: Mutex::new(FETCH_TIMEOUT),
+            fetch_timeout: FetchTimeout::default(),
             admin: Mutex::default(),
             writer: Writer::default(),
             losses: AtomicU64::new(0),
@@ -94,13 +89,33 @@ impl Broker {
         }))
     }
 
+    /// The client for questions about topics and offsets. It reads nothing, so that no question
+    /// waits behind a fetch. This does not block.
+    pub fn lookup(&self) -> Arc<Detached<Consumer>> {
+        Arc::clone(&self.lookup.lock())
+    }
+
+    fn client<C: ClientContext, T: FromClientConfigAndContext<C>>(
+        &self,
+        role: Role<'_>,
+        context: C,
+    ) -> Result<T> {
+        client::create(
+            &self.config,
+            &self.bootstrap_servers(),
+            &self.identity.settings,
+            role,
+            context,
+        )
+    }
+
     pub fn consumer(&self, role: Role<'_>) -> Result<Consumer> {
-        client::create(&self.config, &self.identity.settings, role, Observer::default())
+        self.client(role, Observer::default())
     }
 
     /// The usual settings of a client that reads by assignment, and has nothing to do with any group.
     pub fn reader_settings<'a>(&'a self, name: &'a str, wait: Duration) -> Reader<'a> {
-        let timeout = *self.fetch_timeout.lock();
+        let timeout = self.fetch_timeout.at(Instant::now());
         Reader { name, group: &self.no_group, wait, timeout, reports_end: false }
     }
 

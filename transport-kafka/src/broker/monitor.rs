@@ -1,31 +1,29 @@
 //! Keeps in touch with the broker: health, latency, the cluster's nodes, and topics that vanish.
 
 use std::{
-    collections::BTreeSet,
-    sync::{Arc, Weak},
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
 use postroad_core::{Error, ErrorKind, Result};
-use rdkafka::{consumer::Consumer as _, error::RDKafkaErrorCode};
+use rdkafka::{consumer::Consumer as _, error::RDKafkaErrorCode, metadata::Metadata};
 
 use super::Broker;
 use crate::{
-    client::{Consumer, heartbeat_interval, poll_now, unavailable},
+    client::{Role, heartbeat_interval, poll_now, unavailable},
     config::invalid,
+    threads::Detached,
 };
 
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
-/// For how long after a change of nodes the groups' members are made to ask about them.
-const NODE_NEWS: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(crate) struct Contact {
     latency: Mutex<Option<Duration>>,
     answered_at: Mutex<Option<Instant>>,
     nodes: Mutex<Nodes>,
-    members: Mutex<Vec<Weak<Consumer>>>,
     /// When the app's runtime last ran a task.
     runtime_ran: Mutex<Option<Instant>>,
 }
@@ -33,7 +31,8 @@ pub(crate) struct Contact {
 /// The nodes that Kafka lists. One that has failed drops out after some seconds.
 #[derive(Default)]
 struct Nodes {
-    ids: BTreeSet<i32>,
+    /// Each node's `host:port`, by its id.
+    addresses: BTreeMap<i32, String>,
     changed_at: Option<Instant>,
     were_several: bool,
 }
@@ -49,7 +48,7 @@ impl Contact {
 
     /// The ids of the nodes that were last listed.
     pub fn nodes(&self) -> BTreeSet<i32> {
-        self.nodes.lock().ids.clone()
+        self.nodes.lock().addresses.keys().copied().collect()
     }
 
     /// Whether Kafka has been seen to have more than one node.
@@ -61,26 +60,38 @@ impl Contact {
         self.nodes.lock().changed_at.is_some_and(|at| at.elapsed() < time)
     }
 
-    /// Keeps a group's member told of nodes that fail, for as long as it lives.
-    pub fn add_member(&self, member: &Arc<Consumer>) {
-        let mut members = self.members.lock();
-        members.retain(|member| member.strong_count() > 0);
-        members.push(Arc::downgrade(member));
-    }
-
-    fn note_answer(&self, ids: BTreeSet<i32>) {
+    fn note_answer(&self, metadata: &Metadata) {
+        let listed = metadata.brokers().iter();
+        let addresses: BTreeMap<_, _> =
+            listed.map(|node| (node.id(), address(node.host(), node.port()))).collect();
         let now = Instant::now();
         *self.answered_at.lock() = Some(now);
         let mut nodes = self.nodes.lock();
-        if !nodes.ids.is_empty() && nodes.ids != ids {
+        if !nodes.addresses.is_empty() && nodes.addresses != addresses {
             nodes.changed_at = Some(now);
         }
-        nodes.were_several |= ids.len() > 1;
-        nodes.ids = ids;
+        nodes.were_several |= addresses.len() > 1;
+        nodes.addresses = addresses;
     }
 }
 
+fn address(host: &str, port: i32) -> String {
+    let is_bare_ipv6 = host.contains(':') && !host.starts_with('[');
+    if is_bare_ipv6 { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}
+
 impl Broker {
+    /// The addresses at which a new client looks for the cluster: those in the URL, and the nodes
+    /// that Kafka last listed. The URL may name only a node that has since failed.
+    pub(super) fn bootstrap_servers(&self) -> String {
+        let nodes = self.contact.nodes.lock();
+        let mut addresses: BTreeSet<_> = self.config.brokers.split(',').collect();
+        if nodes.were_several {
+            addresses.extend(nodes.addresses.values().map(String::as_str));
+        }
+        Vec::from_iter(addresses).join(",")
+    }
+
     /// Waits for the broker's first answer, and then starts the producer and the monitor.
     pub fn first_contact(self: &Arc<Self>) -> Result<()> {
         let started = Instant::now();
@@ -125,17 +136,23 @@ impl Broker {
         let mut vital = self.vitals.register("the connection to Kafka");
         let interval = heartbeat_interval(&self.identity.settings);
         let mut was_down = false;
+        let mut lookup_servers = self.config.brokers.clone();
         while !self.closed.is_cancelled() {
             let asked = Instant::now();
             match self.ping(PING_TIMEOUT) {
                 Ok(has_redialled) => {
                     self.review_writes(std::mem::take(&mut was_down) || has_redialled);
                     vital.up();
-                    self.refresh_members();
                 }
                 Err(error) => {
                     was_down = true;
                     vital.down(error.message());
+                    // A client that has lost every node forgets them, and starts again from the
+                    // addresses that it was made with. A new one gets the newer addresses.
+                    let servers = self.bootstrap_servers();
+                    if servers != lookup_servers && self.replace_lookup().is_ok() {
+                        lookup_servers = servers;
+                    }
                 }
             }
             self.retire_admin();
@@ -143,28 +160,22 @@ impl Broker {
         }
     }
 
-    /// A member's requests may wait out a whole rebalance, so it would wait that long for a frozen
-    /// node to name its coordinator. A question that times out sooner makes it turn to another node.
-    fn refresh_members(&self) {
-        if !self.contact.have_nodes_changed_within(NODE_NEWS) {
-            return;
-        }
-        let members = self.contact.members.lock().clone();
-        for member in members.iter().filter_map(Weak::upgrade) {
-            let _ = member.fetch_metadata(Some(&self.wire.names.ping()), PING_TIMEOUT / 2);
-        }
+    fn replace_lookup(&self) -> Result<()> {
+        let lookup = Detached::new(self.consumer(Role::Lookup)?);
+        *self.lookup.lock() = Arc::new(lookup);
+        Ok(())
     }
 
     /// Returns whether a connection had failed since the last ping.
     fn ping(&self, patience: Duration) -> Result<bool> {
-        let asked = Instant::now();
-        let answer = self.lookup.fetch_metadata(Some(&self.wire.names.ping()), patience);
+        let (lookup, asked) = (self.lookup(), Instant::now());
+        let answer = lookup.fetch_metadata(Some(&self.wire.names.ping()), patience);
         *self.contact.latency.lock() = answer.is_ok().then(|| asked.elapsed());
-        while poll_now(&self.lookup).is_some() {}
-        let trouble = self.lookup.context().take_trouble();
+        while poll_now(&lookup).is_some() {}
+        let trouble = lookup.context().take_trouble();
         match answer {
             Ok(metadata) => {
-                self.contact.note_answer(metadata.brokers().iter().map(|node| node.id()).collect());
+                self.contact.note_answer(&metadata);
                 Ok(trouble.is_some())
             }
             Err(error) => {

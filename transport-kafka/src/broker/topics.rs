@@ -115,7 +115,7 @@ pub(crate) fn offsets_at(
 
 impl Broker {
     pub fn partitions(&self, topic: &str) -> Result<Option<i32>> {
-        partitions(self.lookup.client(), topic)
+        partitions(self.lookup().client(), topic)
     }
 
     /// Whether `topic` is certain not to exist. A busy node may not have heard of a new one yet.
@@ -125,7 +125,7 @@ impl Broker {
 
     pub fn list_topics(&self) -> Result<Listing> {
         let all = look_up(|patience| {
-            let all = self.lookup.fetch_metadata(None, patience);
+            let all = self.lookup().fetch_metadata(None, patience);
             all.map_err(|why| failed_to("list Kafka's topics", why))
         })?;
         let topics = all.topics().iter().filter(|topic| !topic.partitions().is_empty());
@@ -134,8 +134,8 @@ impl Broker {
 
     /// The first offset and the end of each partition.
     pub fn bounds(&self, partitions: &[PartitionId]) -> Result<Vec<std::ops::Range<i64>>> {
-        let starts = offsets_at(&self.lookup, partitions, Offset::Beginning)?;
-        let ends = offsets_at(&self.lookup, partitions, Offset::End)?;
+        let starts = offsets_at(&self.lookup(), partitions, Offset::Beginning)?;
+        let ends = offsets_at(&self.lookup(), partitions, Offset::End)?;
         let bounds = starts.into_iter().zip(ends).map(|(start, end)| Some(start?..end?));
         bounds.collect::<Option<_>>().ok_or_else(|| unavailable("look up offsets", "none came"))
     }
@@ -144,6 +144,6 @@ impl Broker {
     /// batch must not be refused. One partition that stays leaderless does not bar the others.
     pub(super) fn await_leaders(&self, topic: &SmolStr, partitions: i32) {
         let ids: Vec<_> = (0..partitions).map(|partition| (topic.clone(), partition)).collect();
-        let _ = offsets_at(&self.lookup, &ids, Offset::End);
+        let _ = offsets_at(&self.lookup(), &ids, Offset::End);
     }
 }

@@ -52,7 +52,7 @@ pub(super) fn excuse_living_holders(broker: &Broker, group: &str, marks: &mut [O
         return;
     }
     // Without an answer they count as dead, which only makes the reading more careful.
-    let Ok(found) = broker.lookup.fetch_group_list(Some(group), MEMBERS_TIMEOUT) else { return };
+    let Ok(found) = broker.lookup().fetch_group_list(Some(group), MEMBERS_TIMEOUT) else { return };
     let members: Vec<_> = found.groups().iter().flat_map(|group| group.members()).collect();
     for mark in held {
         let name = mark.holder.as_deref().map(member_name);

@@ -85,7 +85,7 @@ fn first_offsets(
         Begin::Zero => vec![0; ids.len()],
         Begin::Oldest => logs.iter().map(|log| log.start).collect(),
         Begin::At(time) => {
-            let found = offsets_at(&broker.lookup, ids, Offset::Offset(time))?;
+            let found = offsets_at(&broker.lookup(), ids, Offset::Offset(time))?;
             found.into_iter().zip(logs).map(|(offset, log)| offset.unwrap_or(log.end)).collect()
         }
     })

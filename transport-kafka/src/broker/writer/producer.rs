@@ -90,7 +90,7 @@ impl Broker {
         let role = Role::Producer { linger, batch_size, timeout: self.failover_timeout() };
         let supervisor = self.identity.supervisor.clone();
         let reports = Reports { broker: Arc::downgrade(self), supervisor, batch_size };
-        client::create(&self.config, &self.identity.settings, role, reports).map(Detached::new)
+        self.client(role, reports).map(Detached::new)
     }
 
     /// Each topic moves to the new producer once the old one has reported on all of its records.

@@ -63,7 +63,7 @@ pub(super) struct Session<'a> {
     feed: &'a Feed,
     plan: &'a Plan,
     bell: &'a Bell,
-    member: Arc<Consumer>,
+    member: Consumer,
     fetcher: Fetcher,
     leases: Leases,
     /// Until then a replica whose partitions this one has taken may still run. It outlasts a session.
@@ -107,8 +107,6 @@ impl<'a> Session<'a> {
         let mut member = broker.consumer(Role::Member { group, assignor, replica })?;
         let on_event = bell.clone();
         member.set_nonempty_callback(move || on_event.ring());
-        let member = Arc::new(member);
-        broker.contact.add_member(&member);
         let mut news = plan.sources.clone();
         news.mark_changed();
         let (now, stride) = (Instant::now(), plan.stride());
