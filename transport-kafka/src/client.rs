@@ -20,7 +20,7 @@ use rdkafka::{
 
 use crate::{
     config::{Config, invalid},
-    threads::Bell,
+    threads::ThreadWaker,
 };
 
 /// How long one question to the broker may take.
@@ -182,8 +182,16 @@ pub(crate) fn failed_to(what: impl Display, cause: impl Into<BoxError>) -> Error
 /// Asks until there is an answer or [`LOOKUP_TIMEOUT`] is over, giving `ask` the time that is left.
 ///
 /// For a moment after a topic's creation or a broker's restart, leaders and coordinators refuse.
-pub(crate) fn look_up<T>(mut ask: impl FnMut(Duration) -> Result<T>) -> Result<T> {
-    let deadline = Instant::now() + LOOKUP_TIMEOUT;
+pub(crate) fn look_up<T>(ask: impl FnMut(Duration) -> Result<T>) -> Result<T> {
+    look_up_within(LOOKUP_TIMEOUT, ask)
+}
+
+/// [`look_up`] with another time limit.
+pub(crate) fn look_up_within<T>(
+    limit: Duration,
+    mut ask: impl FnMut(Duration) -> Result<T>,
+) -> Result<T> {
+    let deadline = Instant::now() + limit;
     let left = || deadline.saturating_duration_since(Instant::now());
     let mut pause = Duration::from_millis(2);
     loop {
@@ -221,8 +229,8 @@ pub(crate) struct Observer {
     trouble: Mutex<Option<(RDKafkaErrorCode, String)>>,
     has_timed_out: AtomicBool,
     has_lost_connection: AtomicBool,
-    /// Rings at each error, and whenever a connection fails or a request times out.
-    pub on_trouble: Bell,
+    /// It is woken at each error, and whenever a connection fails or a request times out.
+    pub on_trouble: ThreadWaker,
     rebalances: Mutex<VecDeque<Rebalance>>,
     /// A poll ended with a callback, so the queue may hold more.
     was_called: AtomicBool,
@@ -265,7 +273,7 @@ impl ClientContext for Observer {
         }
         if matches!(facility, "REQTMOUT" | "FAIL") {
             self.has_lost_connection.store(true, Relaxed);
-            self.on_trouble.ring();
+            self.on_trouble.wake();
         }
     }
 
@@ -280,7 +288,7 @@ impl ClientContext for Observer {
         if code != RDKafkaErrorCode::AllBrokersDown || trouble.is_none() {
             *trouble = Some((code, reason.into()));
         }
-        self.on_trouble.ring();
+        self.on_trouble.wake();
     }
 }
 

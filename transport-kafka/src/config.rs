@@ -8,7 +8,7 @@ use postroad_core::{
 };
 use rdkafka::{ClientConfig, error::KafkaError};
 
-use crate::{Dialect, names::is_topic_name};
+use crate::{Dialect, ExternalTopic, names::is_topic_name};
 
 /// librdkafka's settings on which a guarantee rests, and why.
 const REFUSED: &[(&[&str], &str)] = &[
@@ -45,33 +45,6 @@ const REFUSED: &[(&[&str], &str)] = &[
         "the transport runs its own groups",
     ),
 ];
-
-/// A topic that others own. Its name is the subject, and its records have no envelope.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ExternalTopic {
-    pub(crate) name: String,
-    pub(crate) key_header: Option<String>,
-}
-
-impl ExternalTopic {
-    /// The topic of this exact name.
-    pub fn new(name: impl Into<String>) -> Self {
-        Self { name: name.into(), key_header: None }
-    }
-
-    /// An event that is emitted with no key takes this header's value as its key.
-    #[must_use]
-    pub fn key_header(mut self, header: impl Into<String>) -> Self {
-        self.key_header = Some(header.into());
-        self
-    }
-}
-
-impl From<&str> for ExternalTopic {
-    fn from(name: &str) -> Self {
-        Self::new(name)
-    }
-}
 
 #[derive(Clone)]
 pub(crate) struct Config {
@@ -203,21 +176,10 @@ impl Config {
                 return Err(invalid(format!("external topic {name} is listed twice")));
             }
         }
-        self.dialect.as_ref().map_or(Ok(()), |dialect| self.check_dialect(dialect))?;
+        if let Some(dialect) = &self.dialect {
+            dialect.check(&self.native).map_err(invalid)?;
+        }
         self.native.iter().try_for_each(|(name, value)| check_native(name, value))
-    }
-
-    fn check_dialect(&self, dialect: &Dialect) -> Result<()> {
-        if !is_topic_name(&dialect.prefix) || dialect.prefix.len() > 180 {
-            return Err(invalid("the prefix must be 1 to 180 of A-Z, a-z, 0-9, `.`, `_` and `-`"));
-        }
-        let is_codec =
-            |name: &str| name.ends_with("compression.type") || name.ends_with("compression.codec");
-        let is_unreadable = |codec: &str| !matches!(codec, "none" | "gzip");
-        if self.native.iter().any(|(name, value)| is_codec(name) && is_unreadable(value)) {
-            return Err(invalid("Asena's client reads no compression but gzip"));
-        }
-        Ok(())
     }
 }
 

@@ -9,27 +9,31 @@
 //! # Ok::<(), postroad_core::Error>(())
 //! ```
 
+mod asena;
 mod broker;
 mod chunks;
 mod client;
 mod config;
 mod dialect;
-mod fleet;
+mod external;
+mod format;
+mod format_operations;
 mod group;
-mod homes;
 mod listener;
 mod names;
+mod native;
 mod operations;
-mod pulse;
+mod reader_health;
+mod record;
 mod registry;
 mod replies;
+mod request_owners;
 mod responder;
 mod scan;
 mod status;
 mod threads;
 mod transport;
-mod wire;
 
-pub use config::ExternalTopic;
 pub use dialect::Dialect;
+pub use external::ExternalTopic;
 pub use transport::KafkaTransport;

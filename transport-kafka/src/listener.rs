@@ -16,17 +16,18 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     broker::{Broker, Listing},
     config::invalid,
+    format::Format,
     group::{Begin, Group, Plan, Sharing, Source, Sources, update_sources},
     names::Place,
+    record::Content,
     registry::Registry,
     responder::Responder,
-    wire::{Content, Wire},
 };
 
 const LONGEST_ROUND: Duration = Duration::from_secs(1);
 /// How often the topics are listed if only new partitions are to be expected.
 const QUIET_LISTING: Duration = Duration::from_secs(30);
-/// Beyond the time that a dead member or a drain can hold a join up.
+/// How much longer a start waits than a dead member or a drain can hold a join up.
 const JOIN_MARGIN: Duration = Duration::from_secs(10);
 
 pub(crate) struct Listener {
@@ -37,11 +38,11 @@ pub(crate) struct Listener {
 
 impl Listener {
     pub async fn start(broker: &Arc<Broker>, wanted: &Subscriptions, feed: Feed) -> Result<Self> {
-        let wire = &broker.wire;
-        if let Some(subject) = wanted.requests.iter().find(|s| wire.external(s).is_some()) {
+        let format = &broker.format;
+        if let Some(subject) = wanted.requests.iter().find(|s| format.externals().contains(s)) {
             return Err(invalid(format!("{subject} is an external topic, which takes no calls")));
         }
-        wanted.requests.iter().try_for_each(|subject| wire.check_request_subject(subject))?;
+        wanted.requests.iter().try_for_each(|subject| format.check_request_subject(subject))?;
         let registry = Registry::new(broker, wanted);
         let mut watcher = Watcher::new(broker, &registry, wanted, feed);
         let give_up = Instant::now() + broker.failover_timeout();
@@ -54,7 +55,8 @@ impl Listener {
         let mut groups = watcher.join_groups()?;
         let stop = broker.closed.child_token();
         let settings = &broker.identity.settings;
-        let patience = settings.lease + settings.drain + JOIN_MARGIN.max(broker.failover_timeout());
+        let join_timeout =
+            settings.lease + settings.drain + JOIN_MARGIN.max(broker.failover_timeout());
         // Heartbeats must go on while a join waits.
         let (on_joined, joined) = tokio::sync::oneshot::channel();
         let task = tokio::spawn({
@@ -70,12 +72,12 @@ impl Listener {
             }
         });
         let listener = Self { registry, stop, task };
-        match tokio::time::timeout(patience, joined).await {
+        match tokio::time::timeout(join_timeout, joined).await {
             Ok(Ok(Ok(_))) => Ok(listener),
             Ok(Ok(Err(error))) => Err(error),
             _ => Err(crate::client::unavailable(
                 "join a group",
-                format_args!("no answer in {patience:?}"),
+                format_args!("no answer in {join_timeout:?}"),
             )),
         }
     }
@@ -97,15 +99,21 @@ impl Drop for Listener {
 }
 
 /// The topics that hold events for `pattern`: those that it names, and any of `topics` it reaches.
-pub(crate) fn places_of(wire: &Wire, pattern: &Pattern, topics: &Listing) -> Vec<(Place, Content)> {
-    let externals = wire.external_subjects().filter(|subject| pattern.matches(subject));
+pub(crate) fn places_of(
+    format: &dyn Format,
+    pattern: &Pattern,
+    topics: &Listing,
+) -> Vec<(Place, Content)> {
+    let externals = format.externals().subjects().filter(|subject| pattern.matches(subject));
     let mut places: Vec<_> =
         externals.map(|s| (Place::External(s.as_str().into()), Content::External(s))).collect();
-    match wire.names.events(pattern.first_segment()) {
-        _ if wire.external(pattern.as_str()).is_some() => {}
+    if format.externals().contains(pattern.as_str()) {
+        return places;
+    }
+    match format.event_place(pattern.first_segment()) {
         Some(place) => places.push((place, Content::Events)),
         None => {
-            let found = topics.keys().filter(|topic| wire.names.segment_of(topic).is_some());
+            let found = topics.keys().filter(|topic| format.names().segment_of(topic).is_some());
             places.extend(found.map(|topic| (Place::Named(topic.clone()), Content::Events)));
         }
     }
@@ -124,13 +132,14 @@ struct Watcher {
     hand_overs: watch::Sender<Sources>,
     reads_hand_overs: bool,
     responder: Responder,
-    /// Those that the start does not wait for.
+    /// The groups that the start does not wait for.
     later_groups: Vec<Group>,
     listed_at: Instant,
-    /// When the homes of its subjects are next checked against the broker's.
-    homes_due: Instant,
+    /// When the owners of its subjects are next checked against the broker's.
+    owners_due: Instant,
     losses: u64,
-    /// Until then replicas have differed so lately that topics may appear.
+    /// Until this time the topics are listed in every round. New ones may appear after data was
+    /// lost, or while replicas have different patterns.
     unsettled_until: Instant,
 }
 
@@ -143,9 +152,9 @@ impl Watcher {
     ) -> Self {
         let service = &broker.identity.service;
         let mut event_places =
-            vec![Place::Inbox(service.clone()), broker.wire.names.dead_letters(service)];
+            vec![Place::Inbox(service.clone()), broker.format.dead_letter_place(service)];
         for pattern in &wanted.events {
-            for (place, _) in places_of(&broker.wire, pattern, &Listing::new()) {
+            for (place, _) in places_of(&*broker.format, pattern, &Listing::new()) {
                 if !event_places.contains(&place) {
                     event_places.push(place);
                 }
@@ -163,7 +172,7 @@ impl Watcher {
             responder: Responder::new(broker, &wanted.requests),
             later_groups: Vec::new(),
             listed_at: Instant::now(),
-            homes_due: Instant::now() + QUIET_LISTING,
+            owners_due: Instant::now() + QUIET_LISTING,
             losses: broker.losses(),
             unsettled_until: Instant::now(),
         }
@@ -174,13 +183,12 @@ impl Watcher {
         places.push(Place::Routes(self.broker.identity.service.clone()));
         places.extend(self.responder.places());
         let own = self.broker.unblock(move |broker| broker.ensure(&places)).await?;
-        futures::try_join!(self.responder.find_homes(), self.registry.catch_up())?;
+        futures::try_join!(self.responder.find_owners(), self.registry.catch_up())?;
         self.registry.beat().await?;
         self.registry.catch_up().await?;
         let mut topics = self.broker.unblock(|broker| broker.list_topics()).await?;
         topics.extend(own);
-        // Asena's replicas of this service may have answered the calls before this start.
-        if self.broker.wire.asena.is_some() {
+        if !self.broker.format.reads_earlier_requests() {
             let started = self.registry.routes().time_of(&self.broker.identity.replica);
             self.responder.begin = Begin::At(started);
         }
@@ -189,10 +197,10 @@ impl Watcher {
     }
 
     fn join_groups(&mut self) -> Result<Vec<Group>> {
-        let (names, service) = (&self.broker.wire.names, &self.broker.identity.service);
+        let (format, service) = (&self.broker.format, &self.broker.identity.service);
         let events = Plan {
-            name: names.service_group(service),
-            sharing: Sharing::Seats(names.topic(&Place::Inbox(service.clone()))),
+            name: format.service_group(service),
+            sharing: Sharing::Anchors(format.topic(&Place::Inbox(service.clone()))),
             required: self.event_places.clone(),
             sources: self.events.subscribe(),
             registry: Some(Arc::clone(&self.registry)),
@@ -207,7 +215,7 @@ impl Watcher {
     fn read_hand_overs(&mut self) -> Result<()> {
         if !self.reads_hand_overs && !self.hand_overs.borrow().is_empty() {
             let plan = Plan {
-                name: self.broker.wire.names.hand_over_group(&self.broker.identity.service),
+                name: self.broker.format.names().hand_over_group(&self.broker.identity.service),
                 sharing: Sharing::Cooperative,
                 required: Vec::new(),
                 sources: self.hand_overs.subscribe(),
@@ -248,11 +256,11 @@ impl Watcher {
         if replicas_differ || has_lost_data {
             self.unsettled_until = now + QUIET_LISTING;
         }
-        if has_lost_data || now >= self.homes_due {
+        if has_lost_data || now >= self.owners_due {
             // It stays due until this has worked.
-            self.homes_due = now;
-            self.responder.find_homes().await?;
-            self.homes_due = now + QUIET_LISTING;
+            self.owners_due = now;
+            self.responder.find_owners().await?;
+            self.owners_due = now + QUIET_LISTING;
         }
         let reads_any_topic = self.patterns.iter().any(|pattern| pattern.first_segment().is_none());
         if reads_any_topic || now < self.unsettled_until || now > self.listed_at + QUIET_LISTING {
@@ -265,19 +273,17 @@ impl Watcher {
     }
 
     fn publish(&self, topics: &Listing) {
-        let (wire, identity) = (&self.broker.wire, &self.broker.identity);
-        let keeps_fleets_order =
-            self.broker.config.dialect.as_ref().is_some_and(|fleet| fleet.in_order);
+        let (format, identity) = (&*self.broker.format, &self.broker.identity);
         let source = |place: &Place, content, begin| {
-            let name = wire.names.topic(place);
+            let name = format.topic(place);
             let partitions = *topics.get(&name)?;
-            let is_serial =
-                keeps_fleets_order && partitions == 1 && matches!(place, Place::Events(_));
+            let is_serial = format.is_serial(place, partitions);
             Some((name, Source { partitions, content, begin, is_serial }))
         };
         let inbox = source(&Place::Inbox(identity.service.clone()), Content::Events, Begin::Oldest);
 
-        // A seat's holder also reads what only its siblings want, and the engine hands that over.
+        // A replica reads its share of every topic, even of one that only its siblings have handlers
+        // for. The engine hands those events over.
         let mut events = Sources::from_iter(inbox);
         let routes = self.registry.routes();
         let running = routes.patterns_running_at(routes.time_of(&identity.replica));
@@ -287,18 +293,18 @@ impl Watcher {
                 Some(&first_listened) if starts_now => Begin::At(first_listened),
                 _ => Begin::Oldest,
             };
-            for (place, content) in places_of(wire, pattern, topics) {
+            for (place, content) in places_of(format, pattern, topics) {
                 let Some((name, found)) = source(&place, content, begin) else { continue };
                 let known = events.entry(name).or_insert(found);
                 known.begin = known.begin.min(begin);
             }
         }
-        update_sources(&self.events, events, &self.event_places, &wire.names);
+        update_sources(&self.events, events, &self.event_places, format);
 
         let places =
             self.patterns.iter().map(|p| Place::HandOver(identity.service.clone(), p.clone()));
         let hand_overs = places.filter_map(|place| source(&place, Content::Events, Begin::Zero));
-        update_sources(&self.hand_overs, hand_overs.collect(), &[], &wire.names);
+        update_sources(&self.hand_overs, hand_overs.collect(), &[], format);
         self.responder.publish(topics);
     }
 }

@@ -7,17 +7,20 @@ use postroad_core::{Pattern, SmolStr, Subject};
 pub(crate) enum Place {
     /// The events of one first segment.
     Events(SmolStr),
+    /// The events that are sent to one service.
     Inbox(SmolStr),
+    /// The events that a service has set aside for those of its replicas that have this pattern.
     HandOver(SmolStr, Pattern),
     /// The calls to one subject, for any service or for the named one.
     Requests(Subject, Option<SmolStr>),
     Replies(SmolStr),
     DeadLetters(SmolStr),
-    /// The dead letters of all of an Asena fleet's services.
-    FleetLetters,
+    /// The dead letters of all services, in a format that keeps them together.
+    SharedDeadLetters,
+    /// A service's [registry](crate::registry).
     Routes(SmolStr),
-    /// Which group reads each request subject.
-    Homes,
+    /// Which service's group reads each request subject.
+    RequestOwners,
     /// A topic of the namespace that is known only by its name, and never created.
     Named(SmolStr),
     External(SmolStr),
@@ -28,54 +31,22 @@ pub(crate) enum Place {
 pub(crate) struct Names {
     /// Ends in a dot.
     prefix: String,
-    /// The prefix of an Asena fleet, whose topics stand in for some of ours.
-    fleet: Option<String>,
 }
 
 impl Names {
     pub fn new(namespace: &str) -> Self {
-        Self { prefix: format!("{}.", part(namespace)), fleet: None }
+        Self::nested(&[namespace])
     }
 
-    /// Our own topics are then apart from the native format's, and from another fleet's.
-    pub fn in_fleet(namespace: &str, prefix: &str) -> Self {
-        let own = format!("{}.asena.{}.", part(namespace), part(prefix));
-        Self { prefix: own, fleet: Some(prefix.into()) }
+    /// The names within a namespace that has several levels.
+    pub fn nested(levels: &[&str]) -> Self {
+        Self { prefix: levels.iter().map(|level| part(level) + ".").collect() }
     }
 
-    /// Where the events of a first segment are, or in a fleet those of every segment.
-    pub fn events(&self, first_segment: Option<&str>) -> Option<Place> {
-        self.fleet
-            .as_ref()
-            .map(|_| "(fleet)")
-            .or(first_segment)
-            .map(|name| Place::Events(name.into()))
-    }
-
-    /// Where the dead letters of `service` are written.
-    pub fn dead_letters(&self, service: &str) -> Place {
-        if self.fleet.is_some() { Place::FleetLetters } else { Place::DeadLetters(service.into()) }
-    }
-
-    /// Where `service` takes the calls to `subject`.
-    pub fn served_requests(&self, subject: &Subject, service: &SmolStr) -> Vec<Place> {
-        let addressed = self.fleet.is_none().then(|| Some(service.clone()));
-        [None].into_iter().chain(addressed).map(|to| Place::Requests(subject.clone(), to)).collect()
-    }
-
-    pub fn topic(&self, place: &Place) -> SmolStr {
-        match (&self.fleet, place) {
-            (Some(fleet), Place::Events(_)) => format!("{fleet}.evt").into(),
-            (Some(fleet), Place::Requests(subject, _)) => format!("{fleet}.req.{subject}").into(),
-            (Some(fleet), Place::Replies(_)) => format!("{fleet}.reply").into(),
-            (Some(fleet), Place::FleetLetters) => format!("{fleet}.dlq").into(),
-            _ => self.own_topic(place),
-        }
-    }
-
-    fn own_topic(&self, place: &Place) -> SmolStr {
+    /// Use [`Format::topic`](crate::format::Format::topic), which may choose another name.
+    pub fn native_topic(&self, place: &Place) -> SmolStr {
         let (kind, rest) = match place {
-            Place::FleetLetters => ("dead", "fleet".into()),
+            Place::SharedDeadLetters => ("dead", "fleet".into()),
             Place::Events(segment) => ("event", part(segment)),
             Place::Inbox(service) => ("inbox", part(service)),
             Place::HandOver(service, pattern) => {
@@ -88,7 +59,7 @@ impl Names {
             Place::Replies(service) => ("reply", part(service)),
             Place::DeadLetters(service) => ("dead", part(service)),
             Place::Routes(service) => ("routes", part(service)),
-            Place::Homes => ("homes", "calls".into()),
+            Place::RequestOwners => ("homes", "calls".into()),
             Place::Named(name) | Place::External(name) => return name.clone(),
         };
         self.join(kind, &rest).into()
@@ -99,18 +70,16 @@ impl Names {
         self.join("ping", "none")
     }
 
-    pub fn service_group(&self, service: &str) -> String {
-        match &self.fleet {
-            Some(fleet) => format!("{fleet}.{service}"),
-            None => self.join("service", &part(service)),
-        }
+    /// Use [`Format::service_group`](crate::format::Format::service_group), which may choose another name.
+    pub fn native_service_group(&self, service: &str) -> String {
+        self.join("service", &part(service))
     }
 
     pub fn hand_over_group(&self, service: &str) -> String {
         self.join("handover", &part(service))
     }
 
-    /// The group of the subjects whose [home](crate::homes) is `service`.
+    /// The group that reads the subjects whose [owner](crate::request_owners) is `service`.
     pub fn request_group(&self, service: &str) -> String {
         self.join("calls", &part(service))
     }
@@ -147,7 +116,7 @@ impl Names {
         self.rest("reply", topic).is_some() && is_topic_name(topic)
     }
 
-    /// Whether a topic is of no use without `service`. Its dead letters are.
+    /// Whether a topic is of no use without `service`. Its dead letters still have a use.
     pub fn is_only_for(&self, service: &str, topic: &str) -> bool {
         let service = part(service);
         ["inbox", "handover", "call-to", "reply", "routes"]
@@ -203,7 +172,7 @@ mod tests {
 
     fn call(namespace: &str, subject: &str, service: Option<&str>) -> SmolStr {
         let place = Place::Requests(subject.parse().unwrap(), service.map(SmolStr::new));
-        Names::new(namespace).topic(&place)
+        Names::new(namespace).native_topic(&place)
     }
 
     #[test]

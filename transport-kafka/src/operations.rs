@@ -1,13 +1,12 @@
 //! The operations for people: dead letters, watching, and removing.
 
 use std::{
-    hash::BuildHasher,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use async_trait::async_trait;
-use foldhash::{HashMap, quality::RandomState};
+use foldhash::HashMap;
 use futures::{
     StreamExt,
     future::try_join_all,
@@ -22,16 +21,15 @@ use tokio::sync::mpsc;
 
 use crate::{
     KafkaTransport,
-    broker::{Broker, Listing},
-    client::{Consumer, LOOKUP_TIMEOUT, Reader, ends_reader, failed_to, look_up, partition_list},
-    fleet,
+    broker::{Broker, GROUPS_TIMEOUT, Listing},
+    client::{Consumer, Reader, ends_reader, failed_to, partition_list},
     listener::places_of,
     names::Place,
+    record::Content,
     registry::{Routes, forget_pattern, forget_position},
-    scan::{PATIENT_FETCH, Scan},
+    scan::{LONG_FETCH_TIMEOUT, Scan},
     status,
     threads::Detached,
-    wire::{Content, Record},
 };
 
 /// How many messages a stream's thread reads ahead.
@@ -42,12 +40,12 @@ const TAIL_LISTING: Duration = Duration::from_secs(1);
 #[async_trait]
 impl Operations for KafkaTransport {
     async fn status(&self, service: Option<&str>) -> Result<Vec<ServiceStatus>> {
-        status::of_services(self.broker()?, service).await
+        status::of_services(self.broker()?, self.format_operations()?, service).await
     }
 
     async fn is_unknown_target(&self, service: &str) -> Result<bool> {
-        let service = SmolStr::new(service);
-        self.broker()?.unblock(move |broker| status::is_unknown_target(broker, &service)).await
+        let (operations, service) = (Arc::clone(self.format_operations()?), SmolStr::new(service));
+        self.broker()?.unblock(move |broker| operations.is_unknown_target(broker, &service)).await
     }
 
     async fn tail(&self, pattern: &Pattern) -> Result<BoxStream<'static, Result<Envelope>>> {
@@ -61,19 +59,21 @@ impl Operations for KafkaTransport {
         service: &str,
     ) -> Result<BoxStream<'static, Result<StoredDeadLetter>>> {
         let broker = Arc::clone(self.broker()?);
-        let topic = broker.wire.names.topic(&broker.wire.names.dead_letters(service));
+        let topic = broker.format.topic(&broker.format.dead_letter_place(service));
         let service = SmolStr::new(service);
-        let live = broker.unblock(move |broker| live_letters(broker, &service)).await?;
+        let operations = Arc::clone(self.format_operations()?);
+        let live = broker.unblock({
+            let operations = Arc::clone(&operations);
+            move |broker| operations.live_letters(broker, &service)
+        });
+        let live = live.await?;
         let Some(&last) = live.last() else { return Ok(stream::empty().boxed()) };
         stream_from_thread(self.broker()?, move |letters| {
             let mut scan = Scan::of_letters(&broker, &topic)?;
             while let Some(message) = scan.next_before(last + 1)? {
                 if live.binary_search(&message.offset()).is_ok() {
-                    let position = match broker.wire.asena {
-                        Some(_) => fleet::position(&message),
-                        None => String::from_utf8_lossy(message.key().unwrap_or_default()).into(),
-                    };
-                    let letter = broker.wire.read_dead_letter(&message);
+                    let position = operations.letter_position(&message);
+                    let letter = broker.format.read_dead_letter(&message);
                     if letters.blocking_send(Ok(StoredDeadLetter::new(letter, position))).is_err() {
                         break;
                     }
@@ -84,22 +84,15 @@ impl Operations for KafkaTransport {
     }
 
     async fn replay(&self, event: &Envelope, _: &str) -> Result<bool> {
-        let broker = self.broker()?;
-        match event.target.as_ref().filter(|_| broker.wire.asena.is_some()) {
-            Some(service) => self.replayer.replay(broker, service, event).await.map(|()| true),
-            None => Ok(false),
-        }
+        self.format_operations()?.replay(self.broker()?, event).await
     }
 
     async fn delete_dead_letters(&self, service: &str, positions: &[String]) -> Result<()> {
-        let broker = self.broker()?;
+        let (broker, operations) = (self.broker()?, self.format_operations()?);
         for positions in positions.chunks(4096) {
-            let delete = |key: &String| {
-                let record = match broker.wire.asena {
-                    Some(_) => fleet::removal(key),
-                    None => Record::entry(key.clone(), None),
-                };
-                broker.write(Place::DeadLetters(service.into()), record)
+            let delete = |position: &String| {
+                broker
+                    .write(Place::DeadLetters(service.into()), operations.letter_removal(position))
             };
             try_join_all(positions.iter().map(delete)).await?;
         }
@@ -108,18 +101,18 @@ impl Operations for KafkaTransport {
 
     async fn remove_service(&self, service: &str, pattern: Option<&Pattern>) -> Result<()> {
         let (broker, service) = (self.broker()?, SmolStr::new(service));
-        let names = &broker.wire.names;
+        let (format, names) = (&broker.format, broker.format.names());
         let topics = broker.unblock(|broker| broker.list_topics()).await?;
         let (topics, groups) = match pattern {
             Some(pattern) => {
-                if topics.contains_key(&names.topic(&Place::Routes(service.clone()))) {
+                if topics.contains_key(&format.topic(&Place::Routes(service.clone()))) {
                     remove_from_routes(broker, &service, pattern, &topics).await?;
                 }
-                (vec![names.topic(&Place::HandOver(service, pattern.clone()))], Vec::new())
+                (vec![format.topic(&Place::HandOver(service, pattern.clone()))], Vec::new())
             }
             None => (
                 topics.into_keys().filter(|topic| names.is_only_for(&service, topic)).collect(),
-                vec![names.service_group(&service), names.hand_over_group(&service)],
+                vec![format.service_group(&service), names.hand_over_group(&service)],
             ),
         };
         broker.unblock(move |broker| broker.delete(&as_strs(&topics), &as_strs(&groups))).await
@@ -127,13 +120,10 @@ impl Operations for KafkaTransport {
 
     async fn remove_namespace(&self) -> Result<()> {
         let remove = |broker: &Arc<Broker>| {
-            let names = &broker.wire.names;
+            let names = broker.format.names();
             let topics: Vec<_> =
                 broker.list_topics()?.into_keys().filter(|t| names.owns(t)).collect();
-            let groups = look_up(|_| {
-                let groups = broker.lookup().fetch_group_list(None, LOOKUP_TIMEOUT * 3);
-                groups.map_err(|why| failed_to("list Kafka's groups", why))
-            })?;
+            let groups = broker.list_groups(None, GROUPS_TIMEOUT)?;
             let groups = groups.groups().iter().map(|group| group.name());
             broker.delete(&as_strs(&topics), &groups.filter(|g| names.owns(g)).collect::<Vec<_>>())
         };
@@ -148,13 +138,14 @@ async fn remove_from_routes(
     pattern: &Pattern,
     topics: &Listing,
 ) -> Result<()> {
-    let (place, names) = (Place::Routes(service.clone()), &broker.wire.names);
-    let topic = names.topic(&place);
+    let (place, format) = (Place::Routes(service.clone()), &broker.format);
+    let topic = format.topic(&place);
     let routes = broker.unblock(move |broker| Routes::read(broker, &topic)).await?;
     let topics_of = |pattern: &Pattern| -> Vec<SmolStr> {
-        let places = places_of(&broker.wire, pattern, topics).into_iter().map(|(place, _)| place);
+        let places =
+            places_of(&*broker.format, pattern, topics).into_iter().map(|(place, _)| place);
         let hand_over = Place::HandOver(service.clone(), pattern.clone());
-        places.chain([hand_over]).map(|place| names.topic(&place)).collect()
+        places.chain([hand_over]).map(|place| format.topic(&place)).collect()
     };
     let others = routes.patterns.keys().filter(|other| *other != pattern);
     let (still_read, read): (Vec<_>, _) =
@@ -173,7 +164,7 @@ fn as_strs(names: &[impl AsRef<str>]) -> Vec<&str> {
     names.iter().map(AsRef::as_ref).collect()
 }
 
-/// What `produce` sends, and then its error if it fails.
+/// Runs `produce` on a thread. The stream gives what it sends, and then its error if it fails.
 fn stream_from_thread<T: Send + 'static>(
     broker: &Broker,
     produce: impl FnOnce(&mpsc::Sender<Result<T>>) -> Result<()> + Send + 'static,
@@ -185,32 +176,6 @@ fn stream_from_thread<T: Send + 'static>(
         }
     })?;
     Ok(stream::poll_fn(move |context| receiver.poll_recv(context)).boxed())
-}
-
-/// The offsets of the dead letters that were neither deleted nor written again, in order.
-pub(crate) fn live_letters(broker: &Broker, service: &str) -> Result<Vec<i64>> {
-    if broker.wire.asena.is_some() {
-        return fleet::live_letters(broker, service);
-    }
-    let topic = &broker.wire.names.topic(&Place::DeadLetters(service.into()));
-    if broker.partitions(topic)?.is_none() {
-        return Ok(Vec::new());
-    }
-    // Two hashes stand for a key, in a fraction of its memory.
-    let hashers = [RandomState::default(), RandomState::default()];
-    let mut latest = HashMap::default();
-    let mut scan = Scan::of_letters(broker, topic)?;
-    let end = scan.end(broker)?;
-    while let Some(message) = scan.next_before(end)? {
-        let key = hashers.each_ref().map(|hasher| hasher.hash_one(message.key()));
-        match message.payload() {
-            Some(_) => latest.insert(key, message.offset()),
-            None => latest.remove(&key),
-        };
-    }
-    let mut offsets: Vec<_> = latest.into_values().collect();
-    offsets.sort_unstable();
-    Ok(offsets)
 }
 
 /// Reads the topics of a pattern by assignment, those that appear later too.
@@ -225,7 +190,7 @@ struct Tail {
 impl Tail {
     fn start(broker: &Arc<Broker>, pattern: Pattern) -> Result<Self> {
         let settings = broker.reader_settings("tail", TAIL_WAIT);
-        let reader = broker.reader(Reader { timeout: PATIENT_FETCH, ..settings })?;
+        let reader = broker.reader(Reader { timeout: LONG_FETCH_TIMEOUT, ..settings })?;
         let mut tail =
             Self { broker: Arc::clone(broker), pattern, reader, topics: HashMap::default() };
         tail.add_new_partitions(true)?;
@@ -233,9 +198,9 @@ impl Tail {
     }
 
     fn add_new_partitions(&mut self, from_end: bool) -> Result<()> {
-        let (listing, wire) = (self.broker.list_topics()?, &self.broker.wire);
-        for (place, content) in places_of(wire, &self.pattern, &listing) {
-            let topic = wire.names.topic(&place);
+        let (listing, format) = (self.broker.list_topics()?, &*self.broker.format);
+        for (place, content) in places_of(format, &self.pattern, &listing) {
+            let topic = format.topic(&place);
             let Some(&count) = listing.get(&topic) else { continue };
             let (_, known) = self.topics.entry(topic.clone()).or_insert((content, 0));
             let ids: Vec<_> = (*known..count).map(|partition| (topic.clone(), partition)).collect();
@@ -266,7 +231,7 @@ impl Tail {
                 _ => continue,
             };
             let Some((content, _)) = self.topics.get(message.topic()) else { continue };
-            let read = self.broker.wire.read(content, &message);
+            let read = self.broker.format.read(content, &message);
             if read.defect.is_none() && !patterns.matching(&read.envelope.subject).is_empty() {
                 let _ = events.blocking_send(Ok(read.envelope));
             }

@@ -15,7 +15,7 @@ use postroad_core::{
 use rdkafka::{Message, message::BorrowedMessage};
 use serde::{Deserialize, Serialize};
 
-use crate::{broker::Broker, client::PartitionId, names::Place, scan::Scan, wire::Record};
+use crate::{broker::Broker, client::PartitionId, names::Place, record::Record, scan::Scan};
 
 const SERVICE_KEY: &str = "service";
 const REPLICA_PREFIX: &str = "replica/";
@@ -61,10 +61,10 @@ pub(crate) struct Replica {
     pub events: Vec<Pattern>,
     pub requests: Vec<Subject>,
     pub stalls: Vec<Stall>,
-    /// By the broker's clock.
+    /// The time of its last heartbeat, by the broker's clock.
     seen_at: i64,
     lease_ms: i64,
-    /// As it was read, so that the same heartbeat is not parsed again.
+    /// The heartbeat as it was read, so that an equal one need not be parsed.
     value: Vec<u8>,
 }
 
@@ -101,7 +101,8 @@ impl Routes {
         all.into_iter().cloned().collect()
     }
 
-    /// The time of a replica's last heartbeat. Judged by it, no other dies of an outage they share.
+    /// The time of a replica's last heartbeat. A replica uses its own as the present when it judges
+    /// the others, so that an outage which they all share makes none of them look dead.
     pub fn time_of(&self, replica: &str) -> i64 {
         self.replicas.get(replica).map_or(0, |own| own.seen_at)
     }
@@ -124,7 +125,9 @@ impl Routes {
             }
         } else if let Some(id) = key.strip_prefix(REPLICA_PREFIX) {
             let known = self.replicas.remove(id);
-            if let Some(own) = known.as_ref().filter(|_| id == own_id) {
+            if id == own_id
+                && let Some(own) = &known
+            {
                 self.forgive_silence(time.saturating_sub(own.seen_at), own.lease_ms);
             }
             let replica = message.payload().and_then(|bytes| {
@@ -137,7 +140,8 @@ impl Routes {
         }
     }
 
-    /// While our own heartbeats did not get through, those of others may not have either.
+    /// Does not count a gap in our own heartbeats against the others. While ours did not get
+    /// through, theirs may not have either.
     fn forgive_silence(&mut self, silence: i64, lease_ms: i64) {
         if silence > lease_ms / 2 {
             for other in self.replicas.values_mut() {
@@ -188,7 +192,8 @@ pub(crate) struct Registry {
     place: Place,
     patterns: Vec<Pattern>,
     heartbeat: Value,
-    /// With [`Broker::losses`] at its start. It stays locked while the broker is asked.
+    /// The reader of the topic, and [`Broker::losses`] when it was made. It stays locked while the
+    /// broker is asked.
     scan: Mutex<Option<(Scan, u64)>>,
     routes: Mutex<Routes>,
 }
@@ -217,14 +222,14 @@ impl Registry {
         self.routes.lock()
     }
 
-    /// Reads all that was written before this call. With no news that is one small request.
+    /// Reads all that was written before this call. With nothing new, that is one small request.
     pub async fn catch_up(self: &Arc<Self>) -> Result<()> {
         let registry = Arc::clone(self);
-        self.broker.unblock(move |broker| registry.read_news(broker)).await
+        self.broker.unblock(move |broker| registry.read_updates(broker)).await
     }
 
     /// The blocking form of [`catch_up`](Self::catch_up).
-    pub fn read_news(&self, broker: &Broker) -> Result<()> {
+    pub fn read_updates(&self, broker: &Broker) -> Result<()> {
         let mut kept = self.scan.lock();
         let losses = broker.losses();
         // A scan that fails is not put back.
@@ -232,7 +237,7 @@ impl Registry {
             Some((scan, _)) => (scan, None),
             None => {
                 broker.ensure(std::slice::from_ref(&self.place))?;
-                (Scan::new(broker, &broker.wire.names.topic(&self.place))?, Some(Routes::default()))
+                (Scan::new(broker, &broker.format.topic(&self.place))?, Some(Routes::default()))
             }
         };
         let end = scan.end(broker)?;
@@ -246,7 +251,9 @@ impl Registry {
                 None => self.routes().apply(&message, &broker.identity.replica),
             }
         }
-        afresh.into_iter().for_each(|routes| *self.routes() = routes);
+        if let Some(routes) = afresh {
+            *self.routes() = routes;
+        }
         *kept = Some((scan, losses));
         Ok(())
     }
@@ -264,7 +271,8 @@ impl Registry {
             records.extend(
                 keys.map(|key| Record::entry(key, Some(Value::of(&identity.service).to_bytes()))),
             );
-            // Long dead, so that the deletion cannot overtake the heartbeat of one that comes back.
+            // Only replicas that have long been silent are deleted. Otherwise the deletion could land
+            // after the heartbeat of one that has come back.
             let now = routes.time_of(&identity.replica);
             let is_dead = |other: &Replica| now.saturating_sub(other.seen_at) / 3 > other.lease_ms;
             let dead = routes.replicas.iter().filter(|(_, other)| is_dead(other));

@@ -19,8 +19,8 @@ use crate::{
     broker::Broker,
     client::{ends_reader, failed_to, partition_list, unavailable},
     names::{Place, stable_hash},
-    pulse::Pulse,
-    wire::ReplyAddress,
+    reader_health::ReaderHealth,
+    record::ReplyAddress,
 };
 
 const VITAL: &str = "reading replies";
@@ -51,17 +51,27 @@ enum Resume {
 impl Replies {
     /// Nothing is created or read until the first call.
     pub fn new(broker: &Arc<Broker>) -> Arc<Self> {
-        let (calls, address, is_started) = Default::default();
-        Arc::new(Self { broker: Arc::clone(broker), calls, address, is_started })
+        Arc::new(Self {
+            broker: Arc::clone(broker),
+            calls: PendingCalls::default(),
+            address: watch::Sender::default(),
+            is_started: AtomicBool::new(false),
+        })
     }
 
     pub async fn call(self: &Arc<Self>, request: Envelope) -> Reply {
         let broker = &self.broker;
-        let place = broker.wire.request_place(&request)?;
+        if broker.format.externals().contains(&request.subject) {
+            let why =
+                format_args!("{} is an external topic, which takes no calls", request.subject);
+            return Err(Error::new(ErrorKind::Unsupported, why));
+        }
+        broker.format.check_request_subject(&request.subject)?;
+        let place = Place::Requests(request.subject.clone(), request.target.clone());
         let reply = self.calls.register(request.id.clone()).reply();
         let written = async {
             let address = self.address().await?;
-            broker.write(place, broker.wire.request(request, &address, broker.clock.now())?).await
+            broker.write(place, broker.format.request(request, &address, broker.clock.now())?).await
         };
         // A reply may overtake the confirmation, and a stop ends the wait for either.
         tokio::select! {
@@ -77,9 +87,10 @@ impl Replies {
         }
         if !self.is_started.swap(true, SeqCst) {
             let replies = Arc::clone(self);
-            self.broker
-                .spawn_thread("kafka-replies", move || replies.run())
-                .inspect_err(|_| self.is_started.store(false, SeqCst))?;
+            if let Err(error) = self.broker.spawn_thread("kafka-replies", move || replies.run()) {
+                self.is_started.store(false, SeqCst);
+                return Err(error);
+            }
         }
         let mut address = self.address.subscribe();
         let limit = self.broker.failover_timeout();
@@ -112,9 +123,7 @@ impl Replies {
         let listing = broker.ensure(&[Place::Replies(broker.identity.service.clone())])?;
         let Some((topic, partitions)) = listing.into_iter().next() else { return Ok(()) };
         let partition = (stable_hash(&broker.identity.replica) % partitions as u64) as i32;
-        // Asena's responders write to any partition.
-        let read =
-            if broker.wire.asena.is_some() { 0..partitions } else { partition..partition + 1 };
+        let read = broker.format.reply_partitions(partition, partitions);
         let ids: Vec<_> = read.clone().map(|partition| (topic.clone(), partition)).collect();
         let logs = broker.bounds(&ids)?;
         let mut positions: Vec<i64> = match resume {
@@ -125,8 +134,8 @@ impl Replies {
         let starts = positions.iter().map(|&position| Offset::Offset(position));
         let assigned = reader.assign(&partition_list(ids.iter().zip(starts)));
         assigned.map_err(|why| failed_to("read replies", why))?;
-        let pulse = Pulse::start(broker, VITAL.into(), &reader, settings.timeout)?;
-        pulse.watch(ids.clone());
+        let health = ReaderHealth::start(broker, VITAL.into(), &reader, settings.timeout)?;
+        health.watch(ids.clone());
         let retried_at = match std::mem::replace(resume, Resume::LookingBack) {
             Resume::At(positions) => positions,
             _ => Vec::new(),
@@ -145,14 +154,14 @@ impl Replies {
                     {
                         *position = message.offset() + 1;
                     }
-                    if let Some((request, reply)) = broker.wire.read_reply(&message) {
+                    if let Some((request, reply)) = broker.format.read_reply(&message) {
                         self.calls.complete(&request, reply);
                     }
                 }
                 Some(Err(error)) if ends_reader(&error) => {
                     return Err(failed_to("read replies", error));
                 }
-                _ if heard_at.elapsed() > QUIET && broker.contact.latency().is_some() => {
+                _ if heard_at.elapsed() > QUIET && broker.cluster.latency().is_some() => {
                     heard_at = Instant::now();
                     let count = broker.partitions(&topic);
                     if matches!(count, Ok(Some(count)) if count > partitions) {
@@ -178,7 +187,7 @@ impl Replies {
                 }
                 _ => {}
             }
-            if let Some(failure) = pulse.failure() {
+            if let Some(failure) = health.failure() {
                 *resume = Resume::At(positions);
                 return Err(failure);
             }

@@ -20,7 +20,7 @@ use crate::{
 const FETCH_WAIT: Duration = Duration::from_millis(500);
 const PEEK_WAIT: Duration = Duration::from_millis(10);
 /// How long a fetch of events may take where nothing would retry it with a longer timeout.
-pub(crate) const PATIENT_FETCH: Duration = Duration::from_secs(60);
+pub(crate) const LONG_FETCH_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Its methods block.
 pub(crate) struct Scan {
@@ -39,7 +39,7 @@ impl Scan {
     /// For a topic of dead letters, which may be large.
     pub fn of_letters(broker: &Broker, topic: &SmolStr) -> Result<Self> {
         let settings = broker.reader_settings("scan", FETCH_WAIT);
-        Self::open(broker, topic, Reader { timeout: PATIENT_FETCH, ..settings })
+        Self::open(broker, topic, Reader { timeout: LONG_FETCH_TIMEOUT, ..settings })
     }
 
     fn open(broker: &Broker, topic: &SmolStr, settings: Reader<'_>) -> Result<Self> {
@@ -94,11 +94,12 @@ pub(crate) fn peek<T>(
     let Some(((topic, _), _)) = starts.first() else { return Ok(Vec::new()) };
     let what = format_args!("read {topic}");
     let settings = broker.reader_settings("peek", PEEK_WAIT);
-    let reader = broker.reader(Reader { reports_end: true, timeout: PATIENT_FETCH, ..settings })?;
+    let reader =
+        broker.reader(Reader { reports_end: true, timeout: LONG_FETCH_TIMEOUT, ..settings })?;
     let list = partition_list(starts.iter().map(|&(id, offset)| (id, Offset::Offset(offset))));
     reader.assign(&list).map_err(|why| failed_to(what, why))?;
 
-    let deadline = Instant::now() + PATIENT_FETCH;
+    let deadline = Instant::now() + LONG_FETCH_TIMEOUT;
     let mut found = HashMap::default();
     while found.len() < starts.len() {
         let (partition, seen) = match reader.poll(FETCH_WAIT) {

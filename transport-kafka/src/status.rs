@@ -8,7 +8,7 @@ use std::{
 
 use futures::{StreamExt, TryStreamExt, stream};
 use postroad_core::{
-    Pattern, Result, SmolStr,
+    Result, SmolStr,
     transport::{Backlog, ServiceStatus},
 };
 use rdkafka::{Message, Offset, consumer::Consumer as _};
@@ -16,59 +16,48 @@ use rdkafka::{Message, Offset, consumer::Consumer as _};
 use crate::{
     broker::{Broker, Listing},
     client::{Consumer, LOOKUP_TIMEOUT, PartitionId, Reader, partition_list},
-    fleet,
-    group::{Bookmark, bookmarks},
+    format_operations::FormatOperations,
+    group::{CommitState, read_commits},
     listener::places_of,
     names::Place,
-    operations::live_letters,
     registry::{Routes, clock_reading},
-    scan::peek,
-    wire::Content,
 };
 
 const SERVICES_AT_ONCE: usize = 4;
 const FETCH_WAIT: Duration = Duration::from_millis(10);
-const INBOX: &str = "(inbox)";
-const HAND_OVER: &str = "(hand-over";
+pub(crate) const INBOX: &str = "(inbox)";
+pub(crate) const HAND_OVER: &str = "(hand-over";
 
 pub(crate) async fn of_services(
     broker: &Arc<Broker>,
+    operations: &Arc<dyn FormatOperations>,
     only: Option<&str>,
 ) -> Result<Vec<ServiceStatus>> {
-    let names = &broker.wire.names;
-    let mut peers = broker.unblock(|broker| fleet::services(broker)).await?;
-    peers.retain(|(service, _)| only.is_none_or(|only| only == service));
-    let named = only.map(SmolStr::new);
-    let only = only.map(|service| names.topic(&Place::Routes(service.into())));
+    let format = &broker.format;
+    let only_routes = only.map(|service| format.topic(&Place::Routes(service.into())));
     let topics = Arc::new(broker.unblock(|broker| broker.list_topics()).await?);
     let is_asked = |topic: &&SmolStr| {
-        names.is_routes(topic) && only.as_ref().is_none_or(|only| only == *topic)
+        format.names().is_routes(topic) && only_routes.as_ref().is_none_or(|only| only == *topic)
     };
     let asked: Vec<_> = topics.keys().filter(is_asked).cloned().collect();
-    let statuses =
-        stream::iter(asked).map(|topic| of_service(Arc::clone(broker), topic, Arc::clone(&topics)));
+    let statuses = stream::iter(asked).map(|topic| {
+        of_service(Arc::clone(broker), Arc::clone(operations), topic, Arc::clone(&topics))
+    });
     let statuses: Vec<_> = statuses.buffered(SERVICES_AT_ONCE).try_collect().await?;
     let mut statuses: Vec<_> = statuses.into_iter().flatten().collect();
-    for (service, members) in peers {
-        match statuses.iter_mut().find(|status| status.service == service) {
-            Some(status) => add_peers(status, members),
-            None => {
-                let topics = Arc::clone(&topics);
-                let status = broker.unblock(move |broker| of_peer(broker, &service, &topics));
-                let mut status = status.await?;
-                add_peers(&mut status, members);
-                statuses.push(status);
-            }
-        }
-    }
-    statuses
-        .extend(broker.unblock(move |broker| of_unknown_targets(broker, named, &topics)).await?);
-    statuses.sort_by(|a, b| a.service.cmp(&b.service));
-    Ok(statuses)
+
+    let (operations, only) = (Arc::clone(operations), only.map(SmolStr::new));
+    let complete = move |broker: &Arc<Broker>| {
+        operations.complete_status(broker, only.as_deref(), &topics, &mut statuses)?;
+        statuses.sort_by(|a, b| a.service.cmp(&b.service));
+        Ok(statuses)
+    };
+    broker.unblock(complete).await
 }
 
 async fn of_service(
     broker: Arc<Broker>,
+    operations: Arc<dyn FormatOperations>,
     topic: SmolStr,
     topics: Arc<Listing>,
 ) -> Result<Option<ServiceStatus>> {
@@ -78,64 +67,9 @@ async fn of_service(
         // A user who may not write makes do with this host's clock.
         let _ = broker.write(Place::Routes(service.clone()), clock_reading()).await;
     }
-    broker.unblock(move |broker| describe(broker, &service, &routes, &topics).map(Some)).await
-}
-
-/// An Asena service records no routes, and reads all of the fleet's events if any.
-fn of_peer(broker: &Broker, service: &SmolStr, topics: &Listing) -> Result<ServiceStatus> {
-    let routes = Routes { patterns: [(Pattern::new("*")?, 0)].into(), ..Routes::default() };
-    let mut status = describe(broker, service, &routes, topics)?;
-    status.patterns.clear();
-    Ok(status)
-}
-
-/// Asena's replicas send no heartbeats, and read only the fleet's own topics.
-fn add_peers(status: &mut ServiceStatus, members: Vec<String>) {
-    if !members.is_empty() {
-        let is_fleets = |source: &str| source != INBOX && !source.starts_with(HAND_OVER);
-        status
-            .backlogs
-            .iter_mut()
-            .for_each(|backlog| backlog.is_read |= is_fleets(&backlog.source));
-        status.replicas.extend(members);
-    }
-}
-
-/// Whether senders have made an inbox for a service that has never listened.
-pub(crate) fn is_unknown_target(broker: &Broker, service: &SmolStr) -> Result<bool> {
-    let names = &broker.wire.names;
-    Ok(broker.wire.asena.is_none()
-        && broker.partitions(&names.topic(&Place::Routes(service.clone())))?.is_none()
-        && broker.partitions(&names.topic(&Place::Inbox(service.clone())))?.is_some())
-}
-
-/// The services that have never listened and have events waiting: all, or `only` one.
-fn of_unknown_targets(
-    broker: &Broker,
-    only: Option<SmolStr>,
-    topics: &Listing,
-) -> Result<Vec<ServiceStatus>> {
-    let (names, mut statuses) = (&broker.wire.names, Vec::new());
-    let only = only.map(|service| names.topic(&Place::Inbox(service)));
-    for (topic, &partitions) in topics {
-        let Some(routes) = names.routes_beside(topic) else { continue };
-        let is_asked = only.as_ref().is_none_or(|only| only == topic);
-        if !is_asked || topics.contains_key(&routes) || broker.wire.asena.is_some() {
-            continue;
-        }
-        // A topic's name may not spell the service's in full, but each event names its target.
-        let ids: Vec<_> = (0..partitions).map(|partition| (topic.clone(), partition)).collect();
-        let logs = broker.bounds(&ids)?;
-        let first = ids.iter().zip(logs).find(|(_, log)| !log.is_empty());
-        let first = Vec::from_iter(first.map(|(id, log)| (id, log.start)));
-        let targets = peek(broker, &first, |record| {
-            broker.wire.read(&Content::Events, record).envelope.target
-        })?;
-        if let Some(service) = targets.into_iter().flatten().flatten().next() {
-            statuses.push(describe(broker, &service, &Routes::default(), topics)?);
-        }
-    }
-    Ok(statuses)
+    broker
+        .unblock(move |broker| describe(broker, &*operations, &service, &routes, &topics).map(Some))
+        .await
 }
 
 /// A topic in which events wait for a service.
@@ -144,13 +78,15 @@ struct Queue {
     is_hand_over: bool,
 }
 
-fn describe(
+/// The status of a service that has these routes. It blocks.
+pub(crate) fn describe(
     broker: &Broker,
+    operations: &dyn FormatOperations,
     service: &SmolStr,
     routes: &Routes,
     topics: &Listing,
 ) -> Result<ServiceStatus> {
-    let (names, now) = (&broker.wire.names, broker.clock.best_guess());
+    let (format, now) = (&*broker.format, broker.clock.best_guess());
     let replicas: Vec<_> = routes.running_at(now).map(|(id, _)| id.to_string()).collect();
     let live_patterns = routes.patterns_running_at(now);
     let requests: BTreeSet<_> =
@@ -161,7 +97,7 @@ fn describe(
         let is_hand_over = matches!(place, Place::HandOver(..));
         let mut backlog = Backlog::default();
         backlog.source = source;
-        let queue = queues.entry(names.topic(&place)).or_insert(Queue { backlog, is_hand_over });
+        let queue = queues.entry(format.topic(&place)).or_insert(Queue { backlog, is_hand_over });
         queue.backlog.is_read |= is_read;
     };
     add(Place::Inbox(service.clone()), INBOX.into(), !replicas.is_empty());
@@ -175,12 +111,12 @@ fn describe(
             format!("{HAND_OVER} {pattern})"),
             is_read,
         );
-        for (place, _) in places_of(&broker.wire, pattern, topics) {
+        for (place, _) in places_of(&*broker.format, pattern, topics) {
             let source = match &place {
                 Place::Events(segment) => segment.to_string(),
                 other => {
-                    let topic = names.topic(other);
-                    names.segment_of(&topic).unwrap_or(&topic).into()
+                    let topic = format.topic(other);
+                    format.names().segment_of(&topic).unwrap_or(&topic).into()
                 }
             };
             add(place, source, is_read);
@@ -189,7 +125,7 @@ fn describe(
 
     let mut backlogs = Vec::new();
     for (group, hand_overs) in
-        [(names.service_group(service), false), (names.hand_over_group(service), true)]
+        [(format.service_group(service), false), (format.names().hand_over_group(service), true)]
     {
         let own = queues.extract_if(.., |_, queue| queue.is_hand_over == hand_overs);
         let own: Vec<_> =
@@ -214,15 +150,20 @@ fn describe(
     status.backlogs = backlogs;
     status.stalls =
         routes.running_at(now).flat_map(|(_, replica)| replica.stalls.clone()).collect();
-    status.dead_letters = count_dead_letters(broker, service, topics)?;
+    status.dead_letters = count_dead_letters(broker, operations, service, topics)?;
     Ok(status)
 }
 
 /// Metrics ask every few seconds, so the letters are read only if their topic has changed.
-fn count_dead_letters(broker: &Broker, service: &SmolStr, topics: &Listing) -> Result<u64> {
-    let topic = broker.wire.names.topic(&Place::DeadLetters(service.clone()));
-    // In a fleet the letters have one topic, and their removals another.
-    let written = broker.wire.names.topic(&broker.wire.names.dead_letters(service));
+fn count_dead_letters(
+    broker: &Broker,
+    operations: &dyn FormatOperations,
+    service: &SmolStr,
+    topics: &Listing,
+) -> Result<u64> {
+    let topic = broker.format.topic(&Place::DeadLetters(service.clone()));
+    // A format may keep the letters in one topic, and their removals in another.
+    let written = broker.format.topic(&broker.format.dead_letter_place(service));
     let existing =
         BTreeSet::from([&topic, &written]).into_iter().filter(|t| topics.contains_key(*t));
     let logs = broker.bounds(&Vec::from_iter(existing.map(|topic| (topic.clone(), 0))))?;
@@ -231,11 +172,12 @@ fn count_dead_letters(broker: &Broker, service: &SmolStr, topics: &Listing) -> R
     if counted_at == end {
         return Ok(count);
     }
-    let count = live_letters(broker, service)?.len() as u64;
+    let count = operations.live_letters(broker, service)?.len() as u64;
     broker.letter_counts.lock().insert(topic, (end, count));
     Ok(count)
 }
 
+/// Fills in a backlog from the group's commits for the partitions of one topic.
 fn measure(
     broker: &Broker,
     reader: &Consumer,
@@ -245,20 +187,24 @@ fn measure(
     backlog: &mut Backlog,
 ) -> Result<()> {
     let mut oldest = Vec::new();
-    for ((id, mark), log) in ids.iter().zip(bookmarks(reader, ids)?).zip(broker.bounds(ids)?) {
+    for ((id, state), log) in ids.iter().zip(read_commits(reader, ids)?).zip(broker.bounds(ids)?) {
         let copy = || {
             let copy = routes.positions.get(id)?;
-            Some(Bookmark::read(copy.offset, &copy.metadata)).filter(|copy| copy.next <= log.end)
+            Some(CommitState::read(copy.offset, &copy.metadata)).filter(|copy| copy.next <= log.end)
         };
-        let mark = mark.or_else(copy).unwrap_or_default();
-        let unsettled = mark.unsettled.range(log.start..).count() as u64;
-        let unread = (log.end - mark.next.max(log.start)).max(0).unsigned_abs();
+        let state = state.or_else(copy).unwrap_or_default();
+        let unsettled = state.unsettled.range(log.start..).count() as u64;
+        let unread = (log.end - state.next.max(log.start)).max(0).unsigned_abs();
         let is_held =
-            mark.holder.as_ref().is_some_and(|holder| replicas.iter().any(|id| id == holder));
-        *if is_held { &mut backlog.in_hand } else { &mut backlog.unread } += unsettled;
+            state.holder.as_ref().is_some_and(|holder| replicas.iter().any(|id| id == holder));
+        if is_held {
+            backlog.in_hand += unsettled;
+        } else {
+            backlog.unread += unsettled;
+        }
         backlog.unread += unread;
         if unsettled + unread > 0 {
-            oldest.push((id, Offset::Offset(mark.offset().max(log.start))));
+            oldest.push((id, Offset::Offset(state.offset().max(log.start))));
         }
     }
     let waited =

@@ -45,21 +45,27 @@ impl<T: Send> Drop for Detached<T> {
     }
 }
 
-/// Wakes one thread. A ring is kept until the thread next waits.
+/// Wakes one thread. If the thread is not waiting, its next wait returns at once.
 #[derive(Clone, Default)]
-pub(crate) struct Bell(Arc<(Mutex<bool>, Condvar)>);
+pub(crate) struct ThreadWaker(Arc<Signal>);
 
-impl Bell {
-    pub fn ring(&self) {
-        *self.0.0.lock() = true;
-        self.0.1.notify_one();
+#[derive(Default)]
+struct Signal {
+    is_woken: Mutex<bool>,
+    changed: Condvar,
+}
+
+impl ThreadWaker {
+    pub fn wake(&self) {
+        *self.0.is_woken.lock() = true;
+        self.0.changed.notify_one();
     }
 
     pub fn wait(&self, at_most: Duration) {
-        let mut has_rung = self.0.0.lock();
-        if !*has_rung {
-            self.0.1.wait_for(&mut has_rung, at_most);
+        let mut is_woken = self.0.is_woken.lock();
+        if !*is_woken {
+            self.0.changed.wait_for(&mut is_woken, at_most);
         }
-        *has_rung = false;
+        *is_woken = false;
     }
 }

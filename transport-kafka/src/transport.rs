@@ -18,12 +18,16 @@ use postroad_core::{
 use tokio::{runtime::Handle, time::timeout};
 
 use crate::{
-    Dialect,
+    Dialect, ExternalTopic,
+    asena::{AsenaFormat, AsenaOperations},
     broker::Broker,
-    config::{Config, ExternalTopic, invalid},
-    fleet::Replayer,
+    config::{Config, invalid},
+    external::Externals,
+    format::Format,
+    format_operations::FormatOperations,
     listener::Listener,
-    names::Place,
+    names::{Names, Place},
+    native::{NativeFormat, NativeOperations, event_record},
     registry::Registry,
     replies::Replies,
     threads::blocking,
@@ -38,12 +42,46 @@ pub struct KafkaTransport {
     connection: OnceLock<Connection>,
     registry: OnceLock<Arc<Registry>>,
     listener: Mutex<Option<Listener>>,
-    pub(crate) replayer: Replayer,
 }
 
 struct Connection {
     broker: Arc<Broker>,
     replies: Arc<Replies>,
+    operations: Arc<dyn FormatOperations>,
+}
+
+impl Connection {
+    /// Connects to Kafka, which blocks.
+    fn open(config: Config, identity: Identity, runtime: Handle) -> Result<Self> {
+        config.check()?;
+        let (format, operations) = choose_format(&config, &identity);
+        if let Some(topic) = config.externals.iter().find(|topic| format.owns(&topic.name)) {
+            let name = &topic.name;
+            return Err(invalid(format!("external topic {name} is one of the namespace's own")));
+        }
+        let broker = Broker::new(config, identity, format, runtime)?;
+        let connection = Self { replies: Replies::new(&broker), broker, operations };
+        connection.broker.connect()?;
+        Ok(connection)
+    }
+}
+
+/// Apart from the configuration, only this asks whether there is a dialect.
+fn choose_format(
+    config: &Config,
+    identity: &Identity,
+) -> (Box<dyn Format>, Arc<dyn FormatOperations>) {
+    let externals = Externals(config.externals.clone());
+    match &config.dialect {
+        Some(dialect) => {
+            let format = AsenaFormat::new(dialect, identity, externals);
+            (Box::new(format), Arc::new(AsenaOperations::default()))
+        }
+        None => {
+            let names = Names::new(&identity.settings.namespace);
+            (Box::new(NativeFormat { names, externals }), Arc::new(NativeOperations))
+        }
+    }
 }
 
 impl Drop for Connection {
@@ -57,8 +95,12 @@ impl KafkaTransport {
     ///
     /// A setting has the name of one of the methods below, or is one of librdkafka's.
     pub fn new(url: &str) -> Result<Self> {
-        let (connection, registry, listener, replayer) = Default::default();
-        Ok(Self { config: Config::from_url(url)?, connection, registry, listener, replayer })
+        Ok(Self {
+            config: Config::from_url(url)?,
+            connection: OnceLock::new(),
+            registry: OnceLock::new(),
+            listener: Mutex::default(),
+        })
     }
 
     /// The partitions of new event topics, and so the most replicas that share a service's events.
@@ -124,6 +166,10 @@ impl KafkaTransport {
     pub(crate) fn broker(&self) -> Result<&Arc<Broker>> {
         self.connection().map(|connection| &connection.broker)
     }
+
+    pub(crate) fn format_operations(&self) -> Result<&Arc<dyn FormatOperations>> {
+        self.connection().map(|connection| &connection.operations)
+    }
 }
 
 #[async_trait]
@@ -135,12 +181,7 @@ impl MicroserviceTransport for KafkaTransport {
     async fn init(&self, identity: &Identity) -> Result<()> {
         let (config, identity, runtime) =
             (self.config.clone(), identity.clone(), Handle::current());
-        let connection = blocking(move || {
-            let broker = Broker::new(config, identity, runtime)?;
-            let connection = Connection { replies: Replies::new(&broker), broker };
-            connection.broker.first_contact()?;
-            Ok(connection)
-        });
+        let connection = blocking(move || Connection::open(config, identity, runtime));
         let is_first = self.connection.set(connection.await?);
         is_first.map_err(|_| invalid("a Kafka transport serves one app: give each its own"))
     }
@@ -162,12 +203,12 @@ impl MicroserviceTransport for KafkaTransport {
 
     async fn emit(&self, event: Envelope) -> Result<()> {
         let broker = self.broker()?;
-        let (place, record) = broker.wire.event(event)?;
+        let (place, record) = broker.format.event(event)?;
         broker.write(place, record).await.map(drop)
     }
 
     async fn destroy(&self) -> Result<()> {
-        let Ok(Connection { broker, replies }) = self.connection() else { return Ok(()) };
+        let Ok(Connection { broker, replies, .. }) = self.connection() else { return Ok(()) };
         replies.calls.close();
         let mut listener = self.listener.lock().take();
         let closing = async {
@@ -187,7 +228,7 @@ impl MicroserviceTransport for KafkaTransport {
 
     fn health(&self) -> TransportHealth {
         match self.broker() {
-            Ok(broker) => broker.vitals.health().with_latency(broker.contact.latency()),
+            Ok(broker) => broker.vitals.health().with_latency(broker.cluster.latency()),
             Err(error) => TransportHealth::down(error.message()),
         }
     }
@@ -206,7 +247,7 @@ impl MicroserviceTransport for KafkaTransport {
     async fn hand_over(&self, pattern: &Pattern, event: Envelope) -> Result<()> {
         let broker = self.broker()?;
         let place = Place::HandOver(broker.identity.service.clone(), pattern.clone());
-        broker.write(place, broker.wire.enveloped(event)).await.map(drop)
+        broker.write(place, event_record(event)).await.map(drop)
     }
 
     fn operations(&self) -> Option<&dyn Operations> {

@@ -37,7 +37,7 @@ pub(super) type Admin = Detached<AdminClient<Observer>>;
 impl Broker {
     /// Creates those of `places` that are missing, and lists them all.
     pub fn ensure(&self, places: &[Place]) -> Result<Listing> {
-        let mut missing: Vec<_> = places.iter().map(|p| (self.wire.names.topic(p), p)).collect();
+        let mut missing: Vec<_> = places.iter().map(|p| (self.format.topic(p), p)).collect();
         let mut found = Listing::new();
         let mut created_at = None;
         loop {
@@ -123,7 +123,7 @@ impl Broker {
 
     /// Kafka's own default is one copy, so the brokers' setting counts only where it is higher.
     fn default_copies(&self) -> i32 {
-        let nodes = self.contact.nodes();
+        let nodes = self.cluster.nodes();
         let configured = match nodes.first() {
             Some(&node) if nodes.len() > SAFE_COPIES as usize => {
                 self.setting(ResourceSpecifier::Broker(node), "default.replication.factor")
@@ -148,7 +148,7 @@ impl Broker {
     ///
     /// The only way to ask is a trial of creating it, so for a user who may not do that it is false.
     pub(super) fn is_known_to_controller(&self, topic: &str) -> bool {
-        if !self.contact.is_cluster() {
+        if !self.cluster.has_several_nodes() {
             return false;
         }
         let Ok(admin) = self.admin() else { return false };
@@ -174,8 +174,10 @@ impl Broker {
                 (requests, usual, &[("retention.ms", HOUR), ("segment.ms", HOUR)])
             }
             Place::DeadLetters(_) => (1, roomy, &[COMPACT, ("retention.ms", "-1")]),
-            Place::FleetLetters => (1, roomy, &[("retention.ms", "-1")]),
-            Place::Homes => (1, usual, &[("retention.ms", "-1"), ("retention.bytes", "-1")]),
+            Place::SharedDeadLetters => (1, roomy, &[("retention.ms", "-1")]),
+            Place::RequestOwners => {
+                (1, usual, &[("retention.ms", "-1"), ("retention.bytes", "-1")])
+            }
             Place::Routes(_) => {
                 (1, usual, &[COMPACT, ("segment.ms", "600000"), ("delete.retention.ms", HOUR)])
             }

@@ -4,10 +4,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// After this a reading gives way to a lower one, in case the broker's clock was set back.
+/// A reading of this age gives way to a lower one, in case the broker's clock was set back.
 const FRESH: Duration = Duration::from_secs(10);
-/// After this the two clocks may have drifted apart noticeably.
+/// An older reading is not trusted, since the two clocks may have drifted apart.
 const USABLE: Duration = Duration::from_secs(600);
+/// A round trip that is shorter than this gives an accurate reading.
 const PROMPT: Duration = Duration::from_millis(100);
 
 /// A confirmation comes after its append, so each reading is a little behind, and the best is the
@@ -32,8 +33,8 @@ impl Clock {
     pub fn observe(&self, millis: i64, round_trip: Duration) {
         let mut best = self.0.lock();
         let gives_way = |old: Reading| {
-            let patience = if round_trip < PROMPT { FRESH } else { USABLE / 2 };
-            millis >= old.now() || old.at.elapsed() > patience
+            let max_age = if round_trip < PROMPT { FRESH } else { USABLE / 2 };
+            millis >= old.now() || old.at.elapsed() > max_age
         };
         if best.is_none_or(gives_way) {
             *best = Some(Reading { millis, at: Instant::now() });

@@ -1,4 +1,4 @@
-//! What all parts of one transport share: the producer, lookups, and contact with the broker.
+//! What all parts of one transport share: the producer, lookups, and the monitor.
 
 mod admin;
 mod clock;
@@ -27,27 +27,27 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     client::{self, Consumer, Observer, Reader, Role},
     config::Config,
+    format::Format,
     threads::{self, Detached},
-    wire::Wire,
 };
 use clock::Clock;
 use fetch_timeout::FetchTimeout;
-use monitor::Contact;
-pub(crate) use topics::{Listing, offsets_at};
+use monitor::ClusterView;
+pub(crate) use topics::{GROUPS_TIMEOUT, Listing, offsets_at};
 use writer::Writer;
 
-/// One loss is noticed by several parts, which report it within this time.
+/// Several parts notice the same loss. Reports within this time are counted as one.
 const SAME_LOSS: Duration = Duration::from_secs(3);
 
 /// Methods that are not `async` may block, unless they say otherwise.
 pub(crate) struct Broker {
     pub config: Config,
     pub identity: Identity,
-    pub wire: Wire,
+    pub format: Box<dyn Format>,
     pub runtime: Handle,
     pub vitals: Vitals,
     pub clock: Clock,
-    pub contact: Contact,
+    pub cluster: ClusterView,
     /// Ends every loop.
     pub closed: CancellationToken,
     /// For each topic of dead letters, where it ended when they were last counted, and their number.
@@ -62,23 +62,26 @@ pub(crate) struct Broker {
 }
 
 impl Broker {
-    /// Nothing can be written before [`first_contact`](Self::first_contact).
-    pub fn new(config: Config, identity: Identity, runtime: Handle) -> Result<Arc<Self>> {
-        config.check()?;
+    /// Nothing can be written before [`connect`](Self::connect).
+    pub fn new(
+        config: Config,
+        identity: Identity,
+        format: Box<dyn Format>,
+        runtime: Handle,
+    ) -> Result<Arc<Self>> {
         let settings = &identity.settings;
-        let wire = Wire::new(&identity, &config)?;
         let lookup =
             client::create(&config, &config.brokers, settings, Role::Lookup, Observer::default())?;
         Ok(Arc::new(Self {
-            no_group: wire.names.no_group(),
-            wire,
+            no_group: format.names().no_group(),
+            format,
             lookup: Mutex::new(Arc::new(Detached::new(lookup))),
             config,
             identity,
             runtime,
             vitals: Vitals::default(),
             clock: Clock::default(),
-            contact: Contact::default(),
+            cluster: ClusterView::default(),
             closed: CancellationToken::new(),
             letter_counts: Mutex::default(),
             fetch_timeout: FetchTimeout::default(),
@@ -155,7 +158,7 @@ impl Broker {
         threads::blocking(supervised).await
     }
 
-    /// Goes up when topics have vanished. Readers then check their positions or start afresh.
+    /// A count that goes up when topics have vanished. Readers then check their positions or start afresh.
     pub fn losses(&self) -> u64 {
         self.losses.load(SeqCst)
     }

@@ -19,8 +19,9 @@ use crate::{
 
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// What the monitor has last learnt.
 #[derive(Default)]
-pub(crate) struct Contact {
+pub(crate) struct ClusterView {
     latency: Mutex<Option<Duration>>,
     answered_at: Mutex<Option<Instant>>,
     nodes: Mutex<Nodes>,
@@ -37,7 +38,7 @@ struct Nodes {
     were_several: bool,
 }
 
-impl Contact {
+impl ClusterView {
     pub fn latency(&self) -> Option<Duration> {
         *self.latency.lock()
     }
@@ -52,7 +53,7 @@ impl Contact {
     }
 
     /// Whether Kafka has been seen to have more than one node.
-    pub fn is_cluster(&self) -> bool {
+    pub fn has_several_nodes(&self) -> bool {
         self.nodes.lock().were_several
     }
 
@@ -84,7 +85,7 @@ impl Broker {
     /// The addresses at which a new client looks for the cluster: those in the URL, and the nodes
     /// that Kafka last listed. The URL may name only a node that has since failed.
     pub(super) fn bootstrap_servers(&self) -> String {
-        let nodes = self.contact.nodes.lock();
+        let nodes = self.cluster.nodes.lock();
         let mut addresses: BTreeSet<_> = self.config.brokers.split(',').collect();
         if nodes.were_several {
             addresses.extend(nodes.addresses.values().map(String::as_str));
@@ -93,15 +94,15 @@ impl Broker {
     }
 
     /// Waits for the broker's first answer, and then starts the producer and the monitor.
-    pub fn first_contact(self: &Arc<Self>) -> Result<()> {
+    pub fn connect(self: &Arc<Self>) -> Result<()> {
         let started = Instant::now();
-        let mut patience = Duration::from_millis(500);
-        while let Err(error) = self.ping(patience) {
+        let mut timeout = Duration::from_millis(500);
+        while let Err(error) = self.ping(timeout) {
             let is_late = started.elapsed() >= self.identity.settings.publish_timeout;
             if is_late || error.kind() == ErrorKind::InvalidConfig {
                 return Err(error);
             }
-            patience = (patience * 2).min(PING_TIMEOUT);
+            timeout = (timeout * 2).min(PING_TIMEOUT);
         }
         self.replace_producer()?;
         let broker = Arc::clone(self);
@@ -109,7 +110,7 @@ impl Broker {
             "watching the runtime",
             self.closed.clone().run_until_cancelled_owned(async move {
                 loop {
-                    *broker.contact.runtime_ran.lock() = Some(Instant::now());
+                    *broker.cluster.runtime_ran.lock() = Some(Instant::now());
                     tokio::time::sleep(heartbeat_interval(&broker.identity.settings)).await;
                 }
             }),
@@ -124,12 +125,12 @@ impl Broker {
         self.lease_term(Instant::now()) <= Instant::now()
     }
 
-    /// Until when a group keeps this replica if it heard from it at `contact`, less a margin.
-    /// The replica leaves by itself once its runtime has stood still for that long.
-    pub fn lease_term(&self, contact: Instant) -> Instant {
+    /// When a lease ends if the coordinator last heard from this replica at `heard_at`. That is a
+    /// little before the coordinator would drop it. A runtime that stands still renews no lease.
+    pub fn lease_term(&self, heard_at: Instant) -> Instant {
         let settings = &self.identity.settings;
-        let contact = self.contact.runtime_ran.lock().map_or(contact, |ran| ran.min(contact));
-        contact + settings.lease - heartbeat_interval(settings)
+        let alive_at = self.cluster.runtime_ran.lock().map_or(heard_at, |ran| ran.min(heard_at));
+        alive_at + settings.lease - heartbeat_interval(settings)
     }
 
     fn monitor(self: Arc<Self>) {
@@ -167,15 +168,15 @@ impl Broker {
     }
 
     /// Returns whether a connection had failed since the last ping.
-    fn ping(&self, patience: Duration) -> Result<bool> {
+    fn ping(&self, timeout: Duration) -> Result<bool> {
         let (lookup, asked) = (self.lookup(), Instant::now());
-        let answer = lookup.fetch_metadata(Some(&self.wire.names.ping()), patience);
-        *self.contact.latency.lock() = answer.is_ok().then(|| asked.elapsed());
+        let answer = lookup.fetch_metadata(Some(&self.format.names().ping()), timeout);
+        *self.cluster.latency.lock() = answer.is_ok().then(|| asked.elapsed());
         while poll_now(&lookup).is_some() {}
         let trouble = lookup.context().take_trouble();
         match answer {
             Ok(metadata) => {
-                self.contact.note_answer(&metadata);
+                self.cluster.note_answer(&metadata);
                 Ok(trouble.is_some())
             }
             Err(error) => {

@@ -1,4 +1,4 @@
-//! Looking up topics and their offsets.
+//! Looking up topics, their offsets, and groups.
 
 use std::{
     cell::Cell,
@@ -12,35 +12,42 @@ use rdkafka::{
     client::Client,
     consumer::Consumer as _,
     error::{KafkaError, RDKafkaErrorCode as Code},
+    groups::GroupList,
 };
 
 use super::{Broker, admin::ADMIN_TIMEOUT};
 use crate::{
-    client::{Consumer, PartitionId, failed_to, look_up, partition_list, unavailable},
+    client::{
+        Consumer, LOOKUP_TIMEOUT, PartitionId, failed_to, look_up, look_up_within, partition_list,
+        unavailable,
+    },
     config::invalid,
 };
 
-/// How long the news of a topic usually takes to reach every broker.
-const SPREAD: Duration = Duration::from_millis(500);
+/// How long it usually takes until every broker knows of a new topic.
+const PROPAGATION: Duration = Duration::from_millis(500);
 /// The least time that a client gets to learn the leaders again, after a lookup has failed.
 const LEAST_REFRESH: Duration = Duration::from_secs(1);
+
+/// The usual time limit for a listing of groups, which needs an answer from every node.
+pub(crate) const GROUPS_TIMEOUT: Duration = Duration::from_secs(9);
 
 /// Topics and their numbers of partitions.
 pub(crate) type Listing = BTreeMap<SmolStr, i32>;
 
 /// How many partitions `topic` has, or `None` if there is no such topic.
 pub(super) fn partitions<C: ClientContext>(client: &Client<C>, topic: &str) -> Result<Option<i32>> {
-    look_up(|patience| ask_partitions(client, topic, patience))
+    look_up(|timeout| ask_partitions(client, topic, timeout))
 }
 
 fn ask_partitions<C: ClientContext>(
     client: &Client<C>,
     topic: &str,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<Option<i32>> {
     let what = format_args!("look up {topic}");
     let metadata =
-        client.fetch_metadata(Some(topic), patience).map_err(|why| failed_to(what, why))?;
+        client.fetch_metadata(Some(topic), timeout).map_err(|why| failed_to(what, why))?;
     let Some(found) = metadata.topics().first() else { return Ok(None) };
     match found.error().map(Code::from) {
         None if found.partitions().is_empty() => Err(unavailable(what, "it has no partitions yet")),
@@ -72,9 +79,9 @@ pub(crate) fn offsets_at(
         }
         failed_to("look up offsets", why)
     };
-    let ask = |patience| -> Result<Vec<_>> {
+    let ask = |timeout| -> Result<Vec<_>> {
         let asked = partition_list(partitions.iter().map(|id| (id, at)));
-        let found = client.offsets_for_times(asked, patience).map_err(refused)?;
+        let found = client.offsets_for_times(asked, timeout).map_err(refused)?;
         let offsets = found.elements().into_iter().map(|found| {
             found.error().map_err(refused)?;
             let offset = found.offset().to_raw().filter(|&offset| offset >= 0);
@@ -86,19 +93,21 @@ pub(crate) fn offsets_at(
         offsets.collect()
     };
     let began = Instant::now();
-    // The inner error is final.
-    let round = |patience: Duration| {
+    // An outer error is tried again, and an inner one is final.
+    let round = |timeout: Duration| {
         let asked = Instant::now();
-        let error = match ask(patience) {
+        let error = match ask(timeout) {
             Ok(offsets) => return Ok(Ok(offsets)),
             Err(error) => error,
         };
         // The client goes by what it last heard of a topic, until it is made to ask again.
         for ids in partitions.chunk_by(|a, b| a.0 == b.0) {
-            let (topic, left) = (&ids[0].0, patience.saturating_sub(asked.elapsed()));
+            let (topic, left) = (&ids[0].0, timeout.saturating_sub(asked.elapsed()));
             // A frozen leader uses up all the time, and is the one that the client must forget.
             let left = left.max(LEAST_REFRESH);
-            if ask_partitions(client.client(), topic, left)?.is_none() && began.elapsed() > SPREAD {
+            if ask_partitions(client.client(), topic, left)?.is_none()
+                && began.elapsed() > PROPAGATION
+            {
                 return Ok(Err(failed(&format_args!("there is no topic {topic}"))));
             }
         }
@@ -124,12 +133,20 @@ impl Broker {
     }
 
     pub fn list_topics(&self) -> Result<Listing> {
-        let all = look_up(|patience| {
-            let all = self.lookup().fetch_metadata(None, patience);
+        let all = look_up(|timeout| {
+            let all = self.lookup().fetch_metadata(None, timeout);
             all.map_err(|why| failed_to("list Kafka's topics", why))
         })?;
         let topics = all.topics().iter().filter(|topic| !topic.partitions().is_empty());
         Ok(topics.map(|topic| (topic.name().into(), topic.partitions().len() as i32)).collect())
+    }
+
+    /// Describes one group, or all. Each try may take `timeout`.
+    pub fn list_groups(&self, only: Option<&str>, timeout: Duration) -> Result<GroupList> {
+        look_up_within(timeout.min(LOOKUP_TIMEOUT), |_| {
+            let groups = self.lookup().fetch_group_list(only, timeout);
+            groups.map_err(|why| failed_to("list Kafka's groups", why))
+        })
     }
 
     /// The first offset and the end of each partition.

@@ -23,16 +23,16 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    partition::{Hold, Partition},
-    stash::Stash,
+    partition::{Backpressure, Partition},
+    prefetch::Prefetch,
 };
 use crate::{
     broker::Broker,
     client::{
         Consumer, PartitionId, Reader, Role, ends_reader, failed_to, partition_list, poll_now,
     },
-    pulse::Pulse,
-    threads::{Bell, Detached},
+    reader_health::ReaderHealth,
+    threads::{Detached, ThreadWaker},
 };
 
 /// A partition that is added waits for the fetch in flight, so this is short.
@@ -42,52 +42,58 @@ const IDLE: Duration = Duration::from_millis(500);
 const POSITION_CHECK: Duration = Duration::from_millis(100);
 const BATCH: usize = 256;
 /// The most records and bytes that wait here, decoded, for the engine.
-const STASH: Load = Load { records: 1024, bytes: 2 << 20 };
+const PREFETCH_LIMIT: Load = Load { records: 1024, bytes: 2 << 20 };
 
 /// The member's handle on the thread, which ends when this is dropped.
 pub(super) struct Fetcher(Arc<Shared>);
 
 struct Shared {
     reader: Arc<Detached<Consumer>>,
-    pulse: Pulse,
-    bell: Bell,
+    health: ReaderHealth,
+    waker: ThreadWaker,
     added: Mutex<Vec<Arc<Partition>>>,
-    has_news: AtomicBool,
+    has_updates: AtomicBool,
     failure: Mutex<Option<Error>>,
     ended: CancellationToken,
 }
 
 impl Fetcher {
-    pub fn start(broker: &Arc<Broker>, feed: &Feed, group: &str, stride: u32) -> Result<Self> {
-        let bell = Bell::default();
-        let settings = Reader { group, ..broker.reader_settings("fetcher", FETCH_WAIT * stride) };
+    pub fn start(broker: &Arc<Broker>, feed: &Feed, group: &str, slowdown: u32) -> Result<Self> {
+        let waker = ThreadWaker::default();
+        let settings = Reader { group, ..broker.reader_settings("fetcher", FETCH_WAIT * slowdown) };
         let mut reader = broker.consumer(Role::Reader(settings))?;
-        let on_records = bell.clone();
-        reader.set_nonempty_callback(move || on_records.ring());
-        let (added, has_news, failure, ended) = Default::default();
+        let on_records = waker.clone();
+        reader.set_nonempty_callback(move || on_records.wake());
         let reader = Arc::new(Detached::new(reader));
-        let pulse =
-            Pulse::start(broker, format!("reading for {group}"), &reader, settings.timeout)?;
-        let fetcher =
-            Self(Arc::new(Shared { reader, pulse, bell, added, has_news, failure, ended }));
+        let health =
+            ReaderHealth::start(broker, format!("reading for {group}"), &reader, settings.timeout)?;
+        let fetcher = Self(Arc::new(Shared {
+            reader,
+            health,
+            waker,
+            added: Mutex::default(),
+            has_updates: AtomicBool::new(false),
+            failure: Mutex::default(),
+            ended: CancellationToken::new(),
+        }));
 
-        let (mut room, on_room) = (feed.watch_room(), fetcher.0.bell.clone());
+        let (mut room, on_room) = (feed.watch_room(), fetcher.0.waker.clone());
         broker.spawn_task(
             "waking the Kafka reader",
             fetcher.0.ended.clone().run_until_cancelled_owned(async move {
                 loop {
                     room.changed().await;
-                    on_room.ring();
+                    on_room.wake();
                 }
             }),
         );
         let reading = Reading {
             broker: Arc::clone(broker),
             shared: Arc::clone(&fetcher.0),
-            slots: Vec::new(),
+            inputs: Vec::new(),
             index: HashMap::default(),
             turn: 0,
-            position_interval: POSITION_CHECK * stride,
+            position_interval: POSITION_CHECK * slowdown,
             positions_checked_at: Instant::now(),
         };
         broker.spawn_thread("kafka-fetcher", move || reading.run())?;
@@ -102,22 +108,22 @@ impl Fetcher {
     /// Starts to read `added`, and stops reading partitions whose lease is no longer held.
     pub fn update(&self, added: impl IntoIterator<Item = Arc<Partition>>) {
         self.0.added.lock().extend(added);
-        self.0.has_news.store(true, SeqCst);
+        self.0.has_updates.store(true, SeqCst);
         self.wake();
     }
 
-    /// What [`wake`](Self::wake) rings.
-    pub fn bell(&self) -> Bell {
-        self.0.bell.clone()
+    /// A handle that does what [`wake`](Self::wake) does.
+    pub fn waker(&self) -> ThreadWaker {
+        self.0.waker.clone()
     }
 
     pub fn wake(&self) {
-        self.0.bell.ring();
+        self.0.waker.wake();
     }
 
     /// Why reading has ended, if it has.
     pub fn failure(&self) -> Option<Error> {
-        self.0.failure.lock().clone().or_else(|| self.0.pulse.failure())
+        self.0.failure.lock().clone().or_else(|| self.0.health.failure())
     }
 }
 
@@ -140,17 +146,19 @@ impl Load {
         self.bytes += bytes;
     }
 
+    /// Whether this is at least the limit divided by `share`.
     fn reaches(self, share: usize) -> bool {
-        self.records >= STASH.records / share || self.bytes >= STASH.bytes / share
+        self.records >= PREFETCH_LIMIT.records / share || self.bytes >= PREFETCH_LIMIT.bytes / share
     }
 }
 
-struct Slot {
+/// A partition that the thread reads.
+struct Input {
     partition: Arc<Partition>,
-    stash: Stash,
-    hold: Option<Hold>,
-    /// The partition is not being fetched, and will be from this offset.
-    parked_at: Option<i64>,
+    prefetch: Prefetch,
+    backpressure: Option<Backpressure>,
+    /// Set while the partition is not being fetched. Fetching will go on from this offset.
+    resume_at: Option<i64>,
     /// The client's position as it was when fetching began, until it changes. It may be left over
     /// from an earlier assignment.
     stale_position: Option<i64>,
@@ -159,7 +167,7 @@ struct Slot {
 struct Reading {
     broker: Arc<Broker>,
     shared: Arc<Shared>,
-    slots: Vec<Slot>,
+    inputs: Vec<Input>,
     index: HashMap<PartitionId, usize>,
     /// Rotates which partition gets the engine's room first.
     turn: usize,
@@ -172,7 +180,7 @@ impl Reading {
         while !self.shared.ended.is_cancelled() {
             match self.round() {
                 Ok(true) => {}
-                Ok(false) => self.shared.bell.wait(IDLE),
+                Ok(false) => self.shared.waker.wait(IDLE),
                 Err(error) => {
                     *self.shared.failure.lock() = Some(failed_to("read", error));
                     return;
@@ -183,48 +191,54 @@ impl Reading {
 
     /// Returns whether there may be more to do at once.
     fn round(&mut self) -> KafkaResult<bool> {
-        if self.shared.has_news.swap(false, SeqCst) {
-            self.take_news()?;
+        if self.shared.has_updates.swap(false, SeqCst) {
+            self.apply_updates()?;
         }
-        let mut stashed = Load::default();
-        self.slots.iter().for_each(|slot| stashed.add(slot.stash.len(), slot.stash.bytes()));
-        let has_more = self.poll(stashed)?;
+        let mut prefetched = Load::default();
+        self.inputs
+            .iter()
+            .for_each(|input| prefetched.add(input.prefetch.len(), input.prefetch.bytes()));
+        let has_more = self.poll(prefetched)?;
         let has_delivered = self.deliver();
-        let has_parked = self.park_and_resume()?;
+        let has_paused = self.pause_and_resume()?;
         if self.positions_checked_at.elapsed() >= self.position_interval {
             self.follow_positions()?;
         }
-        Ok(has_more || has_parked || has_delivered && stashed.records > 0 || self.is_unfinished())
+        Ok(has_more
+            || has_paused
+            || has_delivered && prefetched.records > 0
+            || self.is_unfinished())
     }
 
     fn is_unfinished(&self) -> bool {
-        self.slots.iter().any(|slot| slot.hold.is_none() && !slot.stash.is_empty())
+        self.inputs.iter().any(|input| input.backpressure.is_none() && !input.prefetch.is_empty())
     }
 
-    fn take_news(&mut self) -> KafkaResult<()> {
-        // Taken first, so that a partition's earlier lease is seen to have ended.
+    fn apply_updates(&mut self) -> KafkaResult<()> {
+        // These are taken before the leases are checked. If a partition was let go and claimed again,
+        // its earlier lease is then sure to be seen as ended.
         let added = std::mem::take(&mut *self.shared.added.lock());
-        self.slots.extend(added.into_iter().map(|partition| Slot {
-            parked_at: Some(partition.cursor()),
+        self.inputs.extend(added.into_iter().map(|partition| Input {
+            resume_at: Some(partition.cursor()),
             partition,
-            stash: Stash::default(),
-            hold: None,
+            prefetch: Prefetch::default(),
+            backpressure: None,
             stale_position: None,
         }));
         let now = Instant::now();
         let ended: Vec<_> =
-            self.slots.extract_if(.., |slot| !slot.partition.lease.is_held(now)).collect();
-        let fetched = ended.iter().filter(|slot| slot.parked_at.is_none());
-        let list = partition_list(fetched.map(|slot| (&slot.partition.id, Offset::Invalid)));
-        let positions = self.slots.iter().enumerate();
-        self.index = positions.map(|(nth, slot)| (slot.partition.id.clone(), nth)).collect();
-        self.shared.pulse.watch(self.index.keys().cloned().collect());
+            self.inputs.extract_if(.., |input| !input.partition.lease.is_held(now)).collect();
+        let fetched = ended.iter().filter(|input| input.resume_at.is_none());
+        let list = partition_list(fetched.map(|input| (&input.partition.id, Offset::Invalid)));
+        let positions = self.inputs.iter().enumerate();
+        self.index = positions.map(|(nth, input)| (input.partition.id.clone(), nth)).collect();
+        self.shared.health.watch(self.index.keys().cloned().collect());
         self.shared.reader.incremental_unassign(&list)
     }
 
-    /// For each slot, the offset after the last that the client has handed out or passed over.
+    /// For each input, the offset after the last that the client has handed out or passed over.
     fn positions(&self) -> KafkaResult<Vec<Option<i64>>> {
-        let mut positions = vec![None; self.slots.len()];
+        let mut positions = vec![None; self.inputs.len()];
         for entry in self.shared.reader.position()?.elements() {
             let nth = self.index.get(&(entry.topic().into(), entry.partition()));
             if let (Some(&nth), Offset::Offset(position)) = (nth, entry.offset()) {
@@ -238,25 +252,25 @@ impl Reading {
     fn follow_positions(&mut self) -> KafkaResult<()> {
         self.positions_checked_at = Instant::now();
         let positions = self.positions()?;
-        for (slot, position) in self.slots.iter_mut().zip(positions) {
-            if slot.parked_at.is_some() || position == slot.stale_position {
+        for (input, position) in self.inputs.iter_mut().zip(positions) {
+            if input.resume_at.is_some() || position == input.stale_position {
                 continue;
             }
-            slot.stale_position = None;
-            if slot.stash.is_empty()
+            input.stale_position = None;
+            if input.prefetch.is_empty()
                 && let Some(position) = position
             {
-                slot.partition.skip_to(position);
+                input.partition.skip_to(position);
             }
         }
         Ok(())
     }
 
-    /// Stashes a batch of records. Returns whether the client may have more that there is room for.
-    fn poll(&mut self, mut stashed: Load) -> KafkaResult<bool> {
+    /// Prefetches a batch of records. Returns whether the client may have more that there is room for.
+    fn poll(&mut self, mut prefetched: Load) -> KafkaResult<bool> {
         let mut last = None;
         for polled in 0..BATCH {
-            if stashed.reaches(1) {
+            if prefetched.reaches(1) {
                 return Ok(polled > 0);
             }
             let message = match poll_now(&self.shared.reader) {
@@ -277,72 +291,78 @@ impl Reading {
                 Some((same, nth)) if same == from => Some(nth),
                 _ => self.index.get(&(message.topic().into(), message.partition())).copied(),
             };
-            let Some(nth) = nth.filter(|&nth| self.slots[nth].parked_at.is_none()) else {
+            let Some(nth) = nth.filter(|&nth| self.inputs[nth].resume_at.is_none()) else {
                 continue;
             };
             last = Some((from, nth));
-            let slot = &mut self.slots[nth];
-            let incoming = self.broker.wire.read(&slot.partition.content, &message);
-            stashed.add(1, incoming.envelope.size());
-            slot.stash.push(message.offset(), incoming);
+            let input = &mut self.inputs[nth];
+            let incoming = self.broker.format.read(&input.partition.content, &message);
+            prefetched.add(1, incoming.envelope.size());
+            input.prefetch.push(message.offset(), incoming);
         }
         Ok(true)
     }
 
-    /// Returns whether any stash has shrunk.
+    /// Hands prefetched records to the engine. Returns whether it took any.
     fn deliver(&mut self) -> bool {
         let mut has_delivered = false;
-        let first = self.turn % self.slots.len().max(1);
-        for nth in (first..self.slots.len()).chain(0..first) {
-            let slot = &mut self.slots[nth];
-            let before = slot.stash.len();
+        let first = self.turn % self.inputs.len().max(1);
+        for nth in (first..self.inputs.len()).chain(0..first) {
+            let input = &mut self.inputs[nth];
+            let before = input.prefetch.len();
             if before == 0 {
-                slot.stash.shrink();
+                input.prefetch.shrink();
                 continue;
             }
-            slot.hold = slot.partition.deliver(&mut slot.stash).err();
-            if slot.stash.len() < before {
+            input.backpressure = input.partition.deliver(&mut input.prefetch).err();
+            if input.prefetch.len() < before {
                 (has_delivered, self.turn) = (true, nth + 1);
             }
-            if slot.stash.is_empty() {
-                slot.hold = None;
+            if input.prefetch.is_empty() {
+                input.backpressure = None;
             }
         }
         has_delivered
     }
 
-    /// Stops fetching partitions whose records would crowd out the others', and fetches those that
+    /// Stops fetching partitions whose records would leave no room for the others', and fetches those that
     /// can go on again. Returns whether that made room.
-    fn park_and_resume(&mut self) -> KafkaResult<bool> {
+    fn pause_and_resume(&mut self) -> KafkaResult<bool> {
         let mut stuck = Load::default();
-        let (mut parked, mut resumed) = (Vec::new(), Vec::new());
-        for slot in &mut self.slots {
-            if let Some(offset) = slot.parked_at.take_if(|at| slot.partition.would_take(*at)) {
-                resumed.push((slot.partition.id.clone(), Offset::Offset(offset)));
-            } else if slot.hold == Some(Hold::Own) {
-                stuck.add(slot.stash.len(), slot.stash.bytes());
+        let (mut paused, mut resumed) = (Vec::new(), Vec::new());
+        for input in &mut self.inputs {
+            if let Some(offset) = input.resume_at
+                && input.partition.would_take(offset)
+            {
+                input.resume_at = None;
+                resumed.push((input.partition.id.clone(), Offset::Offset(offset)));
+            } else if input.backpressure == Some(Backpressure::Own) {
+                stuck.add(input.prefetch.len(), input.prefetch.bytes());
             }
         }
         if stuck.reaches(2) {
-            for slot in self.slots.iter_mut().filter(|slot| slot.hold == Some(Hold::Own)) {
-                slot.parked_at = slot.stash.first_offset();
-                (slot.stash, slot.hold) = Default::default();
-                parked.push((slot.partition.id.clone(), Offset::Invalid));
+            for input in
+                self.inputs.iter_mut().filter(|input| input.backpressure == Some(Backpressure::Own))
+            {
+                input.resume_at = input.prefetch.first_offset();
+                input.prefetch = Prefetch::default();
+                input.backpressure = None;
+                paused.push((input.partition.id.clone(), Offset::Invalid));
             }
         }
         let list = |changed: &[(PartitionId, Offset)]| {
             partition_list(changed.iter().map(|(id, offset)| (id, *offset)))
         };
-        if !parked.is_empty() {
-            self.shared.reader.incremental_unassign(&list(&parked))?;
+        if !paused.is_empty() {
+            self.shared.reader.incremental_unassign(&list(&paused))?;
         }
         if !resumed.is_empty() {
             self.shared.reader.incremental_assign(&list(&resumed))?;
             let positions = self.positions()?;
             for &nth in resumed.iter().filter_map(|(id, _)| self.index.get(id)) {
-                self.slots[nth].stale_position = positions[nth];
+                self.inputs[nth].stale_position = positions[nth];
             }
         }
-        Ok(!parked.is_empty())
+        Ok(!paused.is_empty())
     }
 }

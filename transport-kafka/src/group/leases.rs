@@ -22,7 +22,7 @@ use postroad_core::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::commits::ask_bookmarks;
+use super::commits::read_commits_once;
 use crate::{
     broker::Broker,
     client::{Consumer, PartitionId},
@@ -33,7 +33,7 @@ use crate::{
 pub(super) const TAKEOVER_WAIT: Duration = Duration::from_secs(2);
 const ROUND: Duration = Duration::from_millis(200);
 const READ_TIMEOUT: Duration = Duration::from_secs(1);
-/// Stands for a lease that never runs out.
+/// The term of a lease that never runs out.
 const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 /// The leases of one stay in a group. Its thread ends when this is dropped.
@@ -46,19 +46,19 @@ struct Shared {
 }
 
 struct State {
-    terms: BTreeMap<PartitionId, Term>,
+    terms: BTreeMap<PartitionId, TimedLease>,
     /// When the last commit that was accepted had been sent.
     committed_at: Instant,
     /// Whether a lease has run out since the coordinator last accepted this member.
     has_lapsed: bool,
 }
 
-struct Term {
+struct TimedLease {
     lease: Lease,
     until: Instant,
 }
 
-impl Term {
+impl TimedLease {
     fn extend(&mut self, until: Instant) {
         if until > self.until {
             self.until = until;
@@ -81,9 +81,9 @@ impl Leases {
             state: Mutex::new(state),
             ended: CancellationToken::new(),
         });
-        let (keeper, client) = (Arc::clone(&shared), Arc::clone(client));
+        let (for_thread, client) = (Arc::clone(&shared), Arc::clone(client));
         let vital = broker.vitals.register(format!("the lease in {group}"));
-        broker.spawn_thread("kafka-leases", move || keeper.run(&client, vital))?;
+        broker.spawn_thread("kafka-leases", move || for_thread.run(&client, vital))?;
         Ok(Self(shared))
     }
 
@@ -110,7 +110,7 @@ impl Leases {
         let mut state = self.0.state.lock();
         let until = self.0.broker.lease_term(state.committed_at);
         lease.renew(until.into());
-        state.terms.insert(id, Term { lease: lease.clone(), until });
+        state.terms.insert(id, TimedLease { lease: lease.clone(), until });
     }
 
     pub fn revoke(&self, id: &PartitionId) {
@@ -157,15 +157,16 @@ impl Shared {
         let until = (asked + TAKEOVER_WAIT)
             .min(state.committed_at + longest_without_commit(&identity.settings))
             .min(self.broker.lease_term(asked));
-        let is_due = |term: &Term| (asked..until).contains(&term.until);
+        let is_due = |term: &TimedLease| (asked..until).contains(&term.until);
         let due = state.terms.iter().filter(|(_, term)| is_due(term));
         let ids: Vec<_> = due.map(|(id, _)| id.clone()).collect();
         drop(state);
 
-        let Ok(marks) = ask_bookmarks(client, &ids, READ_TIMEOUT) else { return };
+        let Ok(commits) = read_commits_once(client, &ids, READ_TIMEOUT) else { return };
         let mut state = self.state.lock();
-        for (id, mark) in ids.iter().zip(marks) {
-            let is_ours = mark.is_some_and(|mark| mark.holder.as_ref() == Some(&identity.replica));
+        for (id, commit) in ids.iter().zip(commits) {
+            let is_ours =
+                commit.is_some_and(|commit| commit.holder.as_ref() == Some(&identity.replica));
             if is_ours && let Some(term) = state.terms.get_mut(id) {
                 term.extend(until);
             }
@@ -173,6 +174,8 @@ impl Shared {
     }
 }
 
+/// How long leases may be renewed without a commit.
+///
 /// A join waits for a sibling to drain or to time out, and no longer. The limit matters because a
 /// coordinator that is cut off from its cluster goes on answering reads, but accepts no commit.
 fn longest_without_commit(settings: &Settings) -> Duration {

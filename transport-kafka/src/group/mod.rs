@@ -1,33 +1,34 @@
 //! Reading topics as a member of a consumer group.
 
-mod bookmark;
+mod commit_state;
 mod commits;
 mod fetcher;
 mod leases;
-mod ledger;
-#[cfg(test)]
-mod ledger_tests;
 mod member;
 mod partition;
+mod prefetch;
 mod start;
-mod stash;
+mod tracker;
+#[cfg(test)]
+mod tracker_tests;
 
 use std::{cell::Cell, collections::BTreeMap, sync::Arc, time::Instant};
 
 use postroad_core::{ErrorKind, Result, SmolStr, transport::Feed};
 use tokio::sync::{oneshot, watch};
 
-pub(crate) use bookmark::Bookmark;
-pub(crate) use commits::bookmarks;
+pub(crate) use commit_state::CommitState;
+pub(crate) use commits::read_commits;
 use member::Session;
 
 use crate::{
     broker::Broker,
     client::PartitionId,
-    names::{Names, Place, stable_hash},
+    format::Format,
+    names::{Place, stable_hash},
+    record::Content,
     registry::Registry,
-    threads::Bell,
-    wire::Content,
+    threads::ThreadWaker,
 };
 
 /// A topic that a group reads.
@@ -53,15 +54,16 @@ pub(crate) enum Begin {
 
 pub(crate) type Sources = BTreeMap<SmolStr, Source>;
 
-/// A `required` topic that is missing from `new` stays, so that its group notices and creates it.
+/// Tells a group to read `new`. A `required` topic that is missing from `new` stays in the list, so
+/// that the group notices that it is gone and creates it again.
 pub(crate) fn update_sources(
     sources: &watch::Sender<Sources>,
     mut new: Sources,
     required: &[Place],
-    names: &Names,
+    format: &dyn Format,
 ) {
     sources.send_if_modified(|old| {
-        for name in required.iter().map(|place| names.topic(place)) {
+        for name in required.iter().map(|place| format.topic(place)) {
             if let Some(source) = old.get(&name) {
                 new.entry(name).or_insert_with(|| source.clone());
             }
@@ -78,9 +80,10 @@ pub(crate) fn update_sources(
 /// One replica would get all of a busy topic, and another all of an idle one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Sharing {
-    /// The group divides this one topic cooperatively. Each of its partitions is a seat, which
-    /// brings a like share of every other topic. New topics thus need no rebalance.
-    Seats(SmolStr),
+    /// The group divides only this topic, whose partitions are the anchors. Every partition of the
+    /// other topics is tied to one anchor, and is read by the member that has it. Each member thus
+    /// gets a like share of every topic, and a new topic needs no rebalance.
+    Anchors(SmolStr),
     /// Each member subscribes to its own topics, which move cooperatively.
     Cooperative,
     /// Each member subscribes to its own topics, and every rebalance deals all partitions anew.
@@ -100,9 +103,9 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    /// How many times longer than usual a member waits between rounds that visit every partition.
-    /// librdkafka names each in every fetch, even when it has nothing.
-    fn stride(&self) -> u32 {
+    /// The factor by which a member with many partitions lengthens its intervals. Each round visits
+    /// every partition, and librdkafka names each one in every fetch, even if it has no records.
+    fn slowdown(&self) -> u32 {
         let partitions: i32 = self.sources.borrow().values().map(|source| source.partitions).sum();
         (partitions.unsigned_abs() / 200).clamp(1, 10)
     }
@@ -119,30 +122,31 @@ impl Group {
         let (on_joined, joined) = oneshot::channel();
         let (on_left, left) = oneshot::channel();
         let mut vital = broker.vitals.register(format!("the group {}", plan.name));
-        let (broker, feed, bell) = (Arc::clone(broker), feed.clone(), Bell::default());
-        let (stopping, closed, on_stop) = (feed.clone(), broker.closed.clone(), bell.clone());
+        let (broker, feed, waker) = (Arc::clone(broker), feed.clone(), ThreadWaker::default());
+        let (stopping, closed, on_stop) = (feed.clone(), broker.closed.clone(), waker.clone());
         broker.spawn_task("waking a Kafka group", async move {
             closed.run_until_cancelled(stopping.stopped()).await;
-            on_stop.ring();
+            on_stop.wake();
         });
         Arc::clone(&broker).spawn_thread("kafka-member", move || {
-            let quiet_until = Cell::new(Instant::now());
+            let takeover_wait_until = Cell::new(Instant::now());
             let mut on_joined = Some(on_joined);
             while !feed.is_stopped() && !broker.closed.is_cancelled() {
                 if broker.is_runtime_stalled() {
-                    bell.wait(vital.down("the app's runtime stands still"));
+                    waker.wait(vital.down("the app's runtime stands still"));
                     continue;
                 }
-                let session = Session::new(&broker, &feed, &plan, &bell, &quiet_until);
+                let session = Session::new(&broker, &feed, &plan, &waker, &takeover_wait_until);
                 let Err(error) = session.and_then(|s| s.run(&mut vital, &mut on_joined)) else {
                     continue;
                 };
-                if let Some(start) = on_joined.take_if(|_| error.kind() == ErrorKind::InvalidConfig)
+                if error.kind() == ErrorKind::InvalidConfig
+                    && let Some(start) = on_joined.take()
                 {
                     let _ = start.send(Err(error));
                     break;
                 }
-                bell.wait(vital.down(error.message()));
+                waker.wait(vital.down(error.message()));
             }
             let _ = on_left.send(());
         })?;
@@ -173,23 +177,25 @@ impl Sharing {
         let all = sources.iter().flat_map(|(topic, source)| {
             (0..source.partitions).map(move |partition| (topic.clone(), partition))
         });
-        let Self::Seats(seat_topic) = self else { return all.filter(assigned).collect() };
-        let seats = sources.get(seat_topic).map_or(1, |source| source.partitions);
-        all.filter(|id| {
-            assigned(&(
-                seat_topic.clone(),
-                if id.0 == *seat_topic { id.1 } else { seat(id, seats) },
-            ))
-        })
-        .collect()
+        let Self::Anchors(anchor_topic) = self else { return all.filter(assigned).collect() };
+        let anchors = sources.get(anchor_topic).map_or(1, |source| source.partitions);
+        let has_its_anchor = |id: &PartitionId| {
+            let anchor = if id.0 == *anchor_topic { id.1 } else { anchor_of(id, anchors) };
+            assigned(&(anchor_topic.clone(), anchor))
+        };
+        all.filter(has_its_anchor).collect()
     }
 }
 
-/// A member's seats are mostly neighbours, so neighbouring partitions get seats far apart.
-fn seat((topic, partition): &PartitionId, seats: i32) -> i32 {
-    let seats = u64::from(seats.unsigned_abs());
-    let visits_all =
-        |stride: &u64| !(2..=*stride).any(|n| stride.is_multiple_of(n) && seats.is_multiple_of(n));
-    let stride = ((seats * 2).div_ceil(5)..).find(visits_all).unwrap_or(1);
-    ((stable_hash(topic) % seats + u64::from(partition.unsigned_abs()) * stride) % seats) as i32
+/// The anchor to which a partition is tied.
+///
+/// A member mostly gets anchors with neighbouring numbers. Neighbouring partitions are therefore tied
+/// to anchors that lie far apart, which spreads even a topic with few partitions over the members.
+fn anchor_of((topic, partition): &PartitionId, anchors: i32) -> i32 {
+    let anchors = u64::from(anchors.unsigned_abs());
+    let visits_all = |stride: &u64| {
+        !(2..=*stride).any(|n| stride.is_multiple_of(n) && anchors.is_multiple_of(n))
+    };
+    let stride = ((anchors * 2).div_ceil(5)..).find(visits_all).unwrap_or(1);
+    ((stable_hash(topic) % anchors + u64::from(partition.unsigned_abs()) * stride) % anchors) as i32
 }

@@ -12,20 +12,21 @@ use postroad_core::{
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{
-    bookmark::Bookmark,
-    ledger::{Admission, Ledger},
-    stash::Stash,
+    commit_state::CommitState,
+    prefetch::Prefetch,
+    tracker::{Admission, OffsetTracker},
 };
 use crate::{
     broker::Broker,
     client::{PartitionId, unavailable},
-    threads::Bell,
-    wire::{Content, Incoming, ReplyAddress},
+    names::Place,
+    record::{Content, Incoming, Record, ReplyAddress},
+    threads::ThreadWaker,
 };
 
-/// Small enough to stay in the cache while the engine works through it.
+/// The most records that are handed over at once. So few stay in the cache while the engine works.
 const BATCH: usize = 256;
-/// Stands for a caller that waits for ever.
+/// The deadline of a caller that would wait for ever.
 const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 pub(super) struct Partition {
@@ -33,24 +34,27 @@ pub(super) struct Partition {
     pub content: Content,
     pub lease: Lease,
     /// Set if records are handed over one at a time. It wakes the fetcher when one is settled.
-    pub serial_reader: Option<Bell>,
+    pub serial_reader: Option<ThreadWaker>,
     broker: Arc<Broker>,
     feed: Feed,
     lane: Lane,
-    /// Asks the member to commit now.
-    member: Bell,
+    /// Wakes the member's thread, so that it commits now.
+    member: ThreadWaker,
     state: Mutex<State>,
-    /// Offsets that are done, for the ledger to take up. The engine thus never waits for the fetcher.
+    /// Offsets that are done, which the tracker has yet to hear of. They have a lock of their own,
+    /// so that the engine never waits for the fetcher.
     finished: Arc<Mutex<Vec<i64>>>,
 }
 
 struct State {
-    ledger: Ledger,
+    tracker: OffsetTracker,
     callers: HashMap<i64, Caller>,
-    /// Told when the next commit is stored.
+    /// Those that wait to hear that the next commit is stored.
     recorders: Vec<oneshot::Sender<()>>,
+    /// Whether something waits for the next commit.
     is_urgent: bool,
-    is_written_off: bool,
+    /// Whether the running calls stay with this replica, though the partition has moved.
+    is_detached: bool,
 }
 
 struct Caller {
@@ -67,18 +71,18 @@ struct Admitted {
     progress: Option<Box<Progress>>,
 }
 
-/// Why records that were read are not handed over.
+/// Why records that were read are not handed to the engine yet.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Hold {
-    /// It passes soon, or holds all of the group's partitions alike.
+pub(super) enum Backpressure {
+    /// The cause passes soon, or holds up all of the group's partitions alike.
     Shared,
-    /// Other partitions could go on meanwhile.
+    /// The cause is this partition's own, so other partitions could go on meanwhile.
     Own,
 }
 
 /// One partition's share of a commit.
 pub(super) struct Commit {
-    pub mark: Bookmark,
+    pub state: CommitState,
     recorders: Vec<oneshot::Sender<()>>,
 }
 
@@ -86,15 +90,20 @@ impl Partition {
     pub fn new(
         id: PartitionId,
         content: Content,
-        ledger: Ledger,
-        (broker, feed, member): (&Arc<Broker>, &Feed, &Bell),
+        tracker: OffsetTracker,
+        (broker, feed, member): (&Arc<Broker>, &Feed, &ThreadWaker),
     ) -> Self {
         let lane = match &content {
             Content::Requests(subject) => feed.requests(subject),
             _ => None,
         };
-        let (callers, recorders) = Default::default();
-        let state = State { ledger, callers, recorders, is_urgent: false, is_written_off: false };
+        let state = State {
+            tracker,
+            callers: HashMap::default(),
+            recorders: Vec::new(),
+            is_urgent: false,
+            is_detached: false,
+        };
         Self {
             id,
             lane: lane.unwrap_or(feed.events()).clone(),
@@ -109,74 +118,78 @@ impl Partition {
         }
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    /// Locks the state, and first brings it up to date with the records that have finished.
+    fn lock_state(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
         let finished = std::mem::take(&mut *self.finished.lock());
         for offset in finished {
-            state.ledger.done(offset);
+            state.tracker.done(offset);
             state.callers.remove(&offset);
         }
         state
     }
 
     pub fn cursor(&self) -> i64 {
-        self.state().ledger.cursor()
+        self.lock_state().tracker.cursor()
     }
 
-    /// See [`Ledger::skip_to`].
+    /// See [`OffsetTracker::skip_to`].
     pub fn skip_to(&self, position: i64) {
-        self.state().ledger.skip_to(position);
+        self.lock_state().tracker.skip_to(position);
     }
 
-    /// See [`Ledger::note_lapse`].
+    /// See [`OffsetTracker::note_lapse`].
     pub fn note_lapse(&self) {
-        self.state().ledger.note_lapse();
+        self.lock_state().tracker.note_lapse();
     }
 
     pub fn is_idle(&self) -> bool {
-        self.state().ledger.in_hand() == 0
+        self.lock_state().tracker.in_flight() == 0
     }
 
     pub fn is_urgent(&self) -> bool {
-        self.state().is_urgent
+        self.lock_state().is_urgent
     }
 
-    fn room(&self) -> Result<Room, Hold> {
+    fn room(&self) -> Result<Room, Backpressure> {
         if self.lease.is_paused() || self.lease.is_recalled() {
-            return Err(Hold::Own);
+            return Err(Backpressure::Own);
         }
         let has_own_lane = matches!(self.content, Content::Requests(_));
-        self.lane.room().ok_or(if has_own_lane { Hold::Own } else { Hold::Shared })
+        self.lane.room().ok_or(if has_own_lane { Backpressure::Own } else { Backpressure::Shared })
     }
 
     /// Whether it is worth fetching from `offset` again.
     pub fn would_take(&self, offset: i64) -> bool {
-        self.room() != Err(Hold::Own) && self.state().ledger.has_room_for(offset)
+        self.room() != Err(Backpressure::Own) && self.lock_state().tracker.has_room_for(offset)
     }
 
     /// Hands the engine as many of `records` as it may have, and says why if some are left.
-    pub fn deliver(self: &Arc<Self>, records: &mut Stash) -> Result<(), Hold> {
+    pub fn deliver(self: &Arc<Self>, records: &mut Prefetch) -> Result<(), Backpressure> {
         let room = self.room()?;
         let most = records.len().min(room.messages).min(BATCH);
         let (mut batch, mut defective, mut bytes) = (Vec::with_capacity(most), Vec::new(), 0);
-        let mut state = self.state();
-        // Under the lock, so that nothing is handed over once the member has seen it idle.
-        let mut outcome = if self.lease.is_recalled() { Err(Hold::Own) } else { Ok(()) };
+        let mut state = self.lock_state();
+        // This is checked under the lock, so that nothing is handed over once the member has seen
+        // the partition idle.
+        let mut outcome = if self.lease.is_recalled() { Err(Backpressure::Own) } else { Ok(()) };
         while outcome.is_ok()
             && batch.len() < most
             && bytes < room.bytes
             && let Some(offset) = records.first_offset()
         {
-            if self.serial_reader.is_some() && state.ledger.in_hand() > 0 {
-                outcome = Err(Hold::Shared);
+            if self.serial_reader.is_some() && state.tracker.in_flight() > 0 {
+                outcome = Err(Backpressure::Shared);
                 break;
             }
-            match state.ledger.admit(offset) {
+            match state.tracker.admit(offset) {
                 Admission::Skip => drop(records.pop()),
                 Admission::Deliver { takeovers, progress } => {
                     let Some(mut incoming) = records.pop() else { break };
-                    state.ledger.note_read(offset, incoming.timestamp);
-                    state.callers.extend(self.caller(&mut incoming).map(|caller| (offset, caller)));
+                    state.tracker.note_read(offset, incoming.timestamp);
+                    state
+                        .callers
+                        .extend(self.take_caller(&mut incoming).map(|caller| (offset, caller)));
                     let admitted = Admitted { offset, incoming, takeovers, progress };
                     if admitted.incoming.defect.is_some() && self.content != Content::Events {
                         defective.push(self.delivery(admitted));
@@ -185,11 +198,11 @@ impl Partition {
                         batch.push(admitted);
                     }
                 }
-                Admission::Full => outcome = Err(Hold::Own),
+                Admission::Full => outcome = Err(Backpressure::Own),
                 Admission::AwaitCommit => {
-                    outcome = Err(Hold::Shared);
+                    outcome = Err(Backpressure::Shared);
                     if !std::mem::replace(&mut state.is_urgent, true) {
-                        self.member.ring();
+                        self.member.wake();
                     }
                 }
             }
@@ -203,8 +216,8 @@ impl Partition {
         outcome
     }
 
-    /// Who waits for the answer, if it is a request. Sets the deadline by the broker's clock.
-    fn caller(&self, Incoming { envelope, call, .. }: &mut Incoming) -> Option<Caller> {
+    /// Takes the caller out of a request, and sets the request's deadline by the broker's clock.
+    fn take_caller(&self, Incoming { envelope, call, .. }: &mut Incoming) -> Option<Caller> {
         let call = call.take()?;
         let by_broker = call.expires_at.map(|expiry| {
             let left = expiry.saturating_sub(self.broker.clock.best_guess()).max(0);
@@ -231,27 +244,29 @@ impl Partition {
         delivery
     }
 
-    /// Prepares the last commit. With `write_off`, running calls stay with this replica.
-    pub fn close(&self, write_off: bool) {
-        let mut state = self.state();
-        if write_off {
-            state.is_written_off = true;
-            state.ledger.write_off();
+    /// Prepares the last commit. With `detach`, running calls stay with this replica.
+    pub fn close(&self, detach: bool) {
+        let mut state = self.lock_state();
+        if detach {
+            state.is_detached = true;
+            state.tracker.detach();
         }
-        state.ledger.close();
+        state.tracker.close();
     }
 
     pub fn begin_commit(&self, always: bool) -> Option<Commit> {
-        let mut state = self.state();
+        let mut state = self.lock_state();
         state.is_urgent = false;
-        let mark = state.ledger.changes(always)?;
-        Some(Commit { mark, recorders: std::mem::take(&mut state.recorders) })
+        let changed = state.tracker.take_changes(always)?;
+        Some(Commit { state: changed, recorders: std::mem::take(&mut state.recorders) })
     }
 
     pub fn end_commit(&self, commit: Commit, is_stored: bool) {
-        self.state().ledger.committed(&commit.mark, is_stored);
-        for recorder in commit.recorders.into_iter().filter(|_| is_stored) {
-            let _ = recorder.send(());
+        self.lock_state().tracker.committed(&commit.state, is_stored);
+        if is_stored {
+            for recorder in commit.recorders {
+                let _ = recorder.send(());
+            }
         }
     }
 
@@ -260,8 +275,9 @@ impl Partition {
         let broker = Arc::clone(&self.broker);
         let Caller { request, address, deadline } = caller;
         let write = move |broker: &Arc<Broker>| {
-            let (place, record) = broker.wire.reply(&request, &address, reply.clone());
-            broker.write(place, record)
+            let record = broker.format.reply(&request, reply.clone());
+            let record = Record { partition: Some(address.partition), ..record };
+            broker.write(Place::Named(address.topic.clone()), record)
         };
         let mut written = write(&broker);
         self.broker.spawn_task("sending a reply", async move {
@@ -298,12 +314,12 @@ impl Settle for Partition {
     fn done(&self, tag: u64) {
         self.finished.lock().push(tag as i64);
         if let Some(reader) = &self.serial_reader {
-            reader.ring();
+            reader.wake();
         }
     }
 
     fn reply(&self, tag: u64, reply: Reply) {
-        let Some(caller) = self.state().callers.remove(&(tag as i64)) else {
+        let Some(caller) = self.lock_state().callers.remove(&(tag as i64)) else {
             return self.done(tag);
         };
         let finished = Arc::clone(&self.finished);
@@ -312,35 +328,38 @@ impl Settle for Partition {
 
     fn release(&self, tag: u64, progress: Option<Progress>) {
         let offset = tag as i64;
-        let mut state = self.state();
-        progress.into_iter().for_each(|progress| state.ledger.note(offset, progress));
-        state.ledger.release(offset);
-        let orphan = state.callers.remove(&offset).filter(|_| state.is_written_off);
+        let mut state = self.lock_state();
+        if let Some(progress) = progress {
+            state.tracker.note(offset, progress);
+        }
+        state.tracker.release(offset);
+        let (caller, is_detached) = (state.callers.remove(&offset), state.is_detached);
         drop(state);
-        if let Some(caller) = orphan {
+        // No other replica will run a call that was detached, so its caller gets an error.
+        if is_detached && let Some(caller) = caller {
             let why = "the responder gave the call up while its partition moved";
             self.answer(caller, Err(Error::new(ErrorKind::Shutdown, why)), || {});
         }
         // A log cannot give one record again, so the partition is let go and claimed anew.
         if self.lease.is_held(Instant::now()) {
             self.lease.recall();
-            self.member.ring();
+            self.member.wake();
         }
     }
 
     fn note(&self, tag: u64, progress: Progress) {
-        self.state().ledger.note(tag as i64, progress);
+        self.lock_state().tracker.note(tag as i64, progress);
     }
 
     async fn record(&self, tag: u64, progress: Progress) -> Result<()> {
         let (recorder, stored) = oneshot::channel();
         {
-            let mut state = self.state();
-            state.ledger.note(tag as i64, progress);
+            let mut state = self.lock_state();
+            state.tracker.note(tag as i64, progress);
             state.recorders.push(recorder);
             state.is_urgent = true;
         }
-        self.member.ring();
+        self.member.wake();
         let limit = self.broker.identity.settings.publish_timeout;
         let stored = tokio::time::timeout(limit, stored).await.ok().and_then(Result::ok);
         stored.ok_or_else(|| unavailable("commit", "Kafka did not confirm it"))
@@ -348,8 +367,8 @@ impl Settle for Partition {
 
     async fn dead_letter(&self, tag: u64, letter: &DeadLetter) -> Result<()> {
         let (topic, partition) = &self.id;
-        let record = self.broker.wire.dead_letter(&format!("{topic}:{partition}:{tag}"), letter);
-        let place = self.broker.wire.names.dead_letters(&self.broker.identity.service);
+        let record = self.broker.format.dead_letter(&format!("{topic}:{partition}:{tag}"), letter);
+        let place = self.broker.format.dead_letter_place(&self.broker.identity.service);
         self.broker.write(place, record).await.map(drop)
     }
 }

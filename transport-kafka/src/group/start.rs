@@ -5,18 +5,18 @@ use std::{ops::Range, sync::Arc};
 use postroad_core::Result;
 use rdkafka::{Message, Offset};
 
-use super::{Begin, Source, bookmark::Bookmark, ledger::Ledger};
+use super::{Begin, Source, commit_state::CommitState, tracker::OffsetTracker};
 use crate::{
     broker::{Broker, offsets_at},
     client::PartitionId,
+    record::Content,
     registry::Registry,
     scan::peek,
-    wire::Content,
 };
 
 /// Where some partitions of one topic start.
 pub(super) struct Start {
-    pub ledgers: Vec<Ledger>,
+    pub trackers: Vec<OffsetTracker>,
     pub findings: Findings,
 }
 
@@ -34,45 +34,50 @@ impl Findings {
     }
 }
 
-/// Opens a ledger for each partition: from its commit, or else from the copy of that in `registry`,
+/// Opens a tracker for each partition: from its commit, or else from the copy of that in `registry`,
 /// or else where `source` begins.
 pub(super) fn find(
     broker: &Broker,
     registry: Option<&Arc<Registry>>,
     source: &Source,
     ids: &[PartitionId],
-    mut marks: Vec<Option<Bookmark>>,
+    mut states: Vec<Option<CommitState>>,
 ) -> Result<Start> {
     let logs = broker.bounds(ids)?;
     let mut findings = Findings::default();
     if let Some(registry) = registry
-        && marks.contains(&None)
+        && states.contains(&None)
     {
-        restore(broker, registry, ids, &logs, &mut marks, &mut findings)?;
+        restore(broker, registry, ids, &logs, &mut states, &mut findings)?;
     }
     let mut firsts = vec![0; ids.len()];
-    if marks.contains(&None) {
+    if states.contains(&None) {
         firsts = first_offsets(broker, source.begin, ids, &logs)?;
     }
     let holds_events = !matches!(source.content, Content::Requests(_));
     if holds_events && source.begin == Begin::Oldest {
-        let new = (0..ids.len()).filter(|&nth| marks[nth].is_none() && logs[nth].start > 0);
+        let new = (0..ids.len()).filter(|&nth| states[nth].is_none() && logs[nth].start > 0);
         let shortened: Vec<_> = new.map(|nth| (&ids[nth], logs[nth].start)).collect();
         findings.warnings.extend(describe_history(broker, &shortened));
     }
 
-    let mut ledgers = Vec::new();
-    for (nth, mark) in marks.into_iter().enumerate() {
-        let mut mark = mark.unwrap_or_else(|| Bookmark::at(firsts[nth]));
-        let gap = fit_to_log(&mut mark, &logs[nth]);
+    let mut trackers = Vec::new();
+    for (nth, state) in states.into_iter().enumerate() {
+        let mut state = state.unwrap_or_else(|| CommitState::at(firsts[nth]));
+        let gap = fit_to_log(&mut state, &logs[nth]);
         // Requests that retention removed had long expired.
         if holds_events && let Some(gap) = gap {
             let (topic, partition) = &ids[nth];
             findings.gaps.push(format!("partition {partition} of {topic} {gap}"));
         }
-        ledgers.push(Ledger::open(mark, &broker.identity.replica, logs[nth].end, holds_events));
+        trackers.push(OffsetTracker::open(
+            state,
+            &broker.identity.replica,
+            logs[nth].end,
+            holds_events,
+        ));
     }
-    Ok(Start { ledgers, findings })
+    Ok(Start { trackers, findings })
 }
 
 fn first_offsets(
@@ -100,22 +105,22 @@ fn restore(
     registry: &Registry,
     ids: &[PartitionId],
     logs: &[Range<i64>],
-    marks: &mut [Option<Bookmark>],
+    states: &mut [Option<CommitState>],
     findings: &mut Findings,
 ) -> Result<()> {
-    registry.read_news(broker)?;
+    registry.read_updates(broker)?;
     let mut doubtful = Vec::new();
     for nth in 0..ids.len() {
         let position = registry.routes().positions.get(&ids[nth]).cloned();
-        let (None, Some(position)) = (&marks[nth], position) else { continue };
-        let (copy, log) = (Bookmark::read(position.offset, &position.metadata), &logs[nth]);
+        let (None, Some(position)) = (&states[nth], position) else { continue };
+        let (copy, log) = (CommitState::read(position.offset, &position.metadata), &logs[nth]);
         match copy.last_read {
             Some((offset, time)) if log.contains(&offset) => {
                 doubtful.push((nth, copy, offset, time))
             }
-            Some(_) => marks[nth] = Some(copy),
+            Some(_) => states[nth] = Some(copy),
             // There is nothing to check it against, so it counts only if it skips nothing.
-            None if copy.next <= log.start => marks[nth] = Some(copy),
+            None if copy.next <= log.start => states[nth] = Some(copy),
             None => {}
         }
     }
@@ -128,9 +133,9 @@ fn restore(
             findings
                 .gaps
                 .push(format!("partition {partition} of {topic} was deleted and made anew"));
-            marks[nth] = Some(Bookmark::at(logs[nth].start));
+            states[nth] = Some(CommitState::at(logs[nth].start));
         } else {
-            marks[nth] = Some(copy);
+            states[nth] = Some(copy);
         }
     }
     Ok(())
@@ -152,17 +157,17 @@ fn describe_history(broker: &Broker, shortened: &[(&PartitionId, i64)]) -> Optio
     ))
 }
 
-/// Moves a bookmark that lies outside the log into it, and describes the gap.
-fn fit_to_log(mark: &mut Bookmark, log: &Range<i64>) -> Option<String> {
-    let (offset, next) = (mark.offset(), mark.next);
+/// Moves a position that lies outside the log into it, and describes the gap.
+fn fit_to_log(state: &mut CommitState, log: &Range<i64>) -> Option<String> {
+    let (offset, next) = (state.offset(), state.next);
     if next > log.end {
-        *mark = Bookmark::at(log.start);
+        *state = CommitState::at(log.start);
         return Some(format!("ends at {}, though it was read up to {next}", log.end));
     }
     (offset < log.start).then(|| {
-        mark.unsettled.retain(|&offset| offset >= log.start);
-        mark.progress.retain(|&offset, _| offset >= log.start);
-        mark.next = next.max(log.start);
+        state.unsettled.retain(|&offset| offset >= log.start);
+        state.progress.retain(|&offset, _| offset >= log.start);
+        state.next = next.max(log.start);
         format!("begins at {}, though it was handled only up to {offset}", log.start)
     })
 }

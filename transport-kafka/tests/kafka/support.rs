@@ -94,7 +94,6 @@ impl Raw<'_> {
 
     pub fn members(&self, group: &str) -> Vec<String> {
         let found = self.client::<BaseConsumer>(&[]).fetch_group_list(Some(group), LIMIT).unwrap();
-        // rdkafka cannot list the members of a group that has none.
         let groups = found.groups().iter().filter(|group| group.state() == "Stable");
         groups.flat_map(|group| group.members()).map(|member| member.id().into()).collect()
     }

@@ -1,9 +1,9 @@
 //! Writing records in order, through topics that have yet to be created or have vanished.
 
 mod opening;
+mod partitioner;
 mod producer;
 mod reports;
-mod spread;
 mod topic;
 
 use std::{
@@ -28,9 +28,9 @@ use rdkafka::{
 use tokio::{sync::oneshot, time::timeout_at};
 
 use super::Broker;
-use crate::{names::Place, wire::Record};
+use crate::{names::Place, record::Record};
 use producer::Producer;
-use topic::{Flow, Gate, Topic, Write};
+use topic::{Topic, TopicState, Write};
 
 /// Kafka gives up on a silent node after 9 s, and may first have to elect a controller.
 const FAILOVER: Duration = Duration::from_secs(30);
@@ -42,37 +42,35 @@ pub(super) struct Writer {
     losses_seen: AtomicU64,
     topics: RwLock<HashMap<Place, Arc<Topic>>>,
     last_failure: Mutex<Option<(Instant, Error)>>,
-    /// The last review that found a write confirmed.
+    /// When a review last found that a write had been confirmed.
     confirmed_at: Mutex<Option<Instant>>,
-    /// Counts the writes to every topic of events.
-    events: Arc<Flow>,
 }
 
 impl Broker {
-    /// Puts `record` in line now, without blocking. The future gives its offset.
+    /// Gives `record` its place in the order of writes now, without blocking. The future gives its offset.
     pub fn write(
         self: &Arc<Self>,
         place: Place,
         record: Record,
     ) -> impl Future<Output = Result<i64>> + use<> {
-        let topic = self.topic(place);
-        topic.flows().for_each(|flow| _ = flow.begun.fetch_add(1, Relaxed));
+        let topic = self.find_or_add_topic(place);
+        topic.begun.fetch_add(1, Relaxed);
         let (outcome, mut confirmed) = oneshot::channel();
         let began = Instant::now();
 
-        let mut gate = topic.gate.lock();
-        let number = gate.next_number;
-        gate.next_number += 1;
+        let mut state = topic.state.lock();
+        let number = state.next_number;
+        state.next_number += 1;
         let write = Write { topic: Arc::clone(&topic), number, began, outcome: Some(outcome) };
-        gate.held.push_back((record, Box::new(write)));
-        self.pass(&topic, &mut gate);
-        self.open_for_held(&topic, gate);
+        state.queued.push_back((record, Box::new(write)));
+        self.send_queued(&topic, &mut state);
+        self.open_if_queued(&topic, state);
 
         let broker = Arc::clone(self);
         async move {
             let mut limit = broker.identity.settings.publish_timeout;
             let mut answer = timeout_at((began + limit).into(), &mut confirmed).await;
-            if answer.is_err() && broker.contact.has_answered_within(limit / 2) {
+            if answer.is_err() && broker.cluster.has_answered_within(limit / 2) {
                 limit = broker.failover_timeout();
                 answer = timeout_at((began + limit).into(), confirmed).await;
             }
@@ -92,47 +90,56 @@ impl Broker {
     pub fn failover_timeout(&self) -> Duration {
         let timeout = self.identity.settings.publish_timeout;
         let is_lowered = timeout < Settings::default().publish_timeout;
-        if self.contact.is_cluster() && !is_lowered { timeout.max(FAILOVER) } else { timeout }
+        if self.cluster.has_several_nodes() && !is_lowered {
+            timeout.max(FAILOVER)
+        } else {
+            timeout
+        }
     }
 
-    fn topic(&self, place: Place) -> Arc<Topic> {
+    fn find_or_add_topic(&self, place: Place) -> Arc<Topic> {
         if let Some(topic) = self.writer.topics.read().get(&place) {
             return Arc::clone(topic);
         }
-        let crowd = matches!(place, Place::Events(_)).then(|| Arc::clone(&self.writer.events));
-        let topic = Topic::new(self.wire.names.topic(&place), place.clone(), crowd);
+        let topic = Topic::new(self.format.topic(&place), place.clone());
         Arc::clone(self.writer.topics.write().entry(place).or_insert(Arc::new(topic)))
     }
 
-    /// Starts the task that opens the gate, if it holds records and has none.
-    fn open_for_held(self: &Arc<Self>, topic: &Arc<Topic>, mut gate: MutexGuard<'_, Gate>) {
-        if !gate.held.is_empty() && !gate.is_opening {
-            gate.is_opening = true;
-            drop(gate);
+    /// Starts the task that opens the topic, if records are queued and that task is not running.
+    fn open_if_queued(self: &Arc<Self>, topic: &Arc<Topic>, mut state: MutexGuard<'_, TopicState>) {
+        if !state.queued.is_empty() && !state.is_opening {
+            state.is_opening = true;
+            drop(state);
             self.spawn_task("opening a Kafka topic", Arc::clone(self).open(Arc::clone(topic)));
         }
     }
 
-    /// Hands held records to the producer while the gate is open.
-    fn pass(&self, topic: &Topic, gate: &mut Gate) {
+    /// Hands queued records to the producer while the topic is open.
+    fn send_queued(&self, topic: &Topic, state: &mut TopicState) {
         let producer = self.writer.producer.read();
-        let Some(producer) = &*producer else { return gate.held.clear() };
-        gate.route.take_if(|route| route.generation != producer.generation);
-        while let Some(route) = gate.route
-            && let Some((mut record, write)) = gate.held.pop_front()
+        let Some(producer) = &*producer else { return state.queued.clear() };
+        state.destination.take_if(|destination| destination.generation != producer.generation);
+        while let Some(destination) = state.destination
+            && let Some((mut record, write)) = state.queued.pop_front()
         {
-            let batches = gate.batches(topic, &record, write.began);
+            state.note_load(topic, write.began);
+            let batches = state.should_batch(topic, &record, write.began);
             let partition = match (record.partition, &record.key) {
                 (None, None) => {
                     let size = record.payload.as_ref().map_or(0, |payload| payload.len());
                     let run = topic.longest_run(batches);
-                    let turn = gate.spread.turn(write.began, size, run, topic.under_way() > 1);
-                    Some((turn % route.partitions.unsigned_abs()) as i32)
+                    let turn = state.partitioner.count_record(
+                        write.began,
+                        size,
+                        run,
+                        topic.in_flight() > 1,
+                    );
+                    Some((turn % destination.partitions.unsigned_abs()) as i32)
                 }
                 (chosen, _) => chosen,
             };
             topic.in_producer.fetch_add(1, SeqCst);
-            let sent = producer.client(route.batch_size, batches).send(BaseRecord {
+            let sent = producer.client(destination.batch_size, batches).send(BaseRecord {
                 topic: &topic.name,
                 partition,
                 key: record.key.as_deref(),
@@ -145,18 +152,19 @@ impl Broker {
                 continue;
             };
             topic.in_producer.fetch_sub(1, SeqCst);
-            let is_misaddressed = record.partition.is_some_and(|chosen| chosen >= route.partitions);
+            let is_misaddressed =
+                record.partition.is_some_and(|chosen| chosen >= destination.partitions);
             if is_topic_unknown(&error) && !is_misaddressed
                 || error.rdkafka_error_code() == Some(Code::Fatal)
             {
-                topic.take_back(gate, Record { headers, ..record }, write);
+                topic.take_back(state, Record { headers, ..record }, write);
             } else {
-                self.fail(gate, *write, &error);
+                self.fail(state, *write, &error);
             }
         }
     }
 
-    fn fail(&self, gate: &mut Gate, write: Write, error: &KafkaError) {
+    fn fail(&self, state: &mut TopicState, write: Write, error: &KafkaError) {
         let topic = &write.topic;
         let failure = match error.rdkafka_error_code() {
             Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge) => {
@@ -165,24 +173,26 @@ impl Broker {
             }
             Some(Code::TopicAuthorizationFailed) => {
                 // The producer remembers the refusal until it is made to ask about the topic again.
-                gate.route = None;
+                state.destination = None;
                 refusal(topic, error)
             }
             Some(Code::InvalidRecord | Code::InvalidTimestamp | Code::PolicyViolation) => {
                 refusal(topic, error)
             }
-            _ => self.failure(write.began, || unconfirmed(topic, error).with_source(error.clone())),
+            _ => self
+                .note_failure(write.began, || unconfirmed(topic, error).with_source(error.clone())),
         };
         write.end(Err(failure));
     }
 
     fn no_answer(&self, topic: &Topic, began: Instant, why: impl Display) -> Error {
-        self.failure(began, || unconfirmed(topic, why))
+        self.note_failure(began, || unconfirmed(topic, why))
     }
 
-    /// The error of a write that was not confirmed. While others are, it says nothing of the cluster.
-    /// Otherwise writes that were under way together share one, so that the breaker counts them once.
-    fn failure(&self, began: Instant, describe: impl FnOnce() -> Error) -> Error {
+    /// Makes the error of a write that was not confirmed. If other writes are being confirmed, the
+    /// error is confined to this one. Otherwise all writes that were in flight together get the same
+    /// error, so that the circuit breaker counts them as one failure.
+    fn note_failure(&self, began: Instant, describe: impl FnOnce() -> Error) -> Error {
         let lately = self.identity.settings.publish_timeout / 2;
         if self.writer.confirmed_at.lock().is_some_and(|at| at > began && at.elapsed() < lately) {
             return describe().confined();

@@ -1,4 +1,4 @@
-//! Opening a topic's gate: finding or creating the topic, and choosing the size of its batches.
+//! Opening a topic for writes: finding or creating it, and choosing the size of its batches.
 
 use std::{
     sync::{Arc, atomic::Ordering::SeqCst},
@@ -10,7 +10,7 @@ use postroad_core::{Error, ErrorKind, Result};
 use super::{
     Broker, overtaken,
     producer::Producer,
-    topic::{Route, Topic},
+    topic::{Destination, Topic},
 };
 use crate::{client::unavailable, names::Place};
 
@@ -18,23 +18,23 @@ use crate::{client::unavailable, names::Place};
 const RESPONDER_RETURNS: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(50);
 const REPORTS_POLL: Duration = Duration::from_millis(5);
-/// For a topic whose limit Kafka does not tell. Java's producers send batches of this size.
+/// The batch size for a topic whose limit Kafka does not tell. Java's producers send batches of this size.
 const CAUTIOUS_BATCH: usize = 16 << 10;
 /// By how much batches shrink when the broker refuses a size that should have fitted.
 const SHRINK: usize = 16;
 
 impl Broker {
-    /// Finds or creates the topic, and lets its held records through or fails them.
+    /// Finds or creates the topic, and sends its queued records or fails them.
     pub(super) async fn open(self: Arc<Self>, topic: Arc<Topic>) {
         let started = Instant::now();
         loop {
-            // A record that the producer still has may come back, and must go before the held ones.
+            // A record that the producer still has may come back, and must go before the queued ones.
             while topic.in_producer.load(SeqCst) > 0 && !self.closed.is_cancelled() {
                 tokio::time::sleep(REPORTS_POLL).await;
             }
             let found = self.unblock({
                 let topic = Arc::clone(&topic);
-                move |broker| broker.find_route(&topic)
+                move |broker| broker.find_destination(&topic)
             });
             let found = found.await;
             if self.conclude_opening(&topic, found, started) {
@@ -44,7 +44,7 @@ impl Broker {
         }
     }
 
-    fn find_route(self: &Arc<Self>, topic: &Topic) -> Result<Route> {
+    fn find_destination(self: &Arc<Self>, topic: &Topic) -> Result<Destination> {
         let producer = self.producer()?;
         let partitions = match producer.partitions(&topic.name)? {
             Some(count) => count,
@@ -55,7 +55,7 @@ impl Broker {
         if let Some(size) = batch_size {
             producer.prepare_small_batches(self, size, &topic.name)?;
         }
-        Ok(Route { partitions, generation: producer.generation, batch_size })
+        Ok(Destination { partitions, generation: producer.generation, batch_size })
     }
 
     fn create_for_writing(&self, topic: &Topic, producer: &Producer) -> Result<i32> {
@@ -76,10 +76,12 @@ impl Broker {
     /// A topic's size limit applies to a whole batch, and librdkafka does not split one that is refused.
     /// The namespace's own topics take the usual size, unless someone has lowered their limit.
     fn batch_size_for(&self, topic: &Topic) -> Option<usize> {
-        let gate = topic.gate.lock();
-        let (last, was_refused) =
-            (gate.last_route.and_then(|route| route.batch_size), gate.needs_smaller_batches);
-        drop(gate);
+        let state = topic.state.lock();
+        let (last, was_refused) = (
+            state.last_destination.and_then(|destination| destination.batch_size),
+            state.needs_smaller_batches,
+        );
+        drop(state);
         if !was_refused && !matches!(topic.place, Place::External(_)) {
             return last;
         }
@@ -93,17 +95,22 @@ impl Broker {
         (limit < usual).then(|| 1 << limit.max(1).ilog2())
     }
 
-    /// Returns whether no record is held any more.
-    fn conclude_opening(&self, topic: &Topic, found: Result<Route>, started: Instant) -> bool {
-        let mut gate = topic.gate.lock();
-        gate.held.retain(|(_, write)| write.is_awaited());
-        let may_return = gate.last_route.is_some() && started.elapsed() < RESPONDER_RETURNS;
+    /// Sends or fails the queued records, as `found` allows. Returns whether none is left.
+    fn conclude_opening(
+        &self,
+        topic: &Topic,
+        found: Result<Destination>,
+        started: Instant,
+    ) -> bool {
+        let mut state = topic.state.lock();
+        state.queued.retain(|(_, write)| write.is_awaited());
+        let may_return = state.last_destination.is_some() && started.elapsed() < RESPONDER_RETURNS;
         let refusal = match found {
-            Ok(route) => {
-                for write in topic.open(&mut gate, route) {
+            Ok(destination) => {
+                for write in topic.open(&mut state, destination) {
                     write.end(Err(overtaken(topic)));
                 }
-                self.pass(topic, &mut gate);
+                self.send_queued(topic, &mut state);
                 None
             }
             Err(error) => match error.kind() {
@@ -117,11 +124,11 @@ impl Broker {
             },
         };
         if let Some(refusal) = refusal {
-            gate.held.drain(..).for_each(|(_, write)| write.end(Err(refusal.clone())));
-            // Names that lead nowhere must not pile up.
+            state.queued.drain(..).for_each(|(_, write)| write.end(Err(refusal.clone())));
+            // Otherwise every misspelt subject would keep an entry for ever.
             self.writer.topics.write().remove(&topic.place);
         }
-        gate.is_opening = !gate.held.is_empty();
-        !gate.is_opening
+        state.is_opening = !state.queued.is_empty();
+        !state.is_opening
     }
 }

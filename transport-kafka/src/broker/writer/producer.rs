@@ -21,12 +21,13 @@ const PURGE_INTERVAL: Duration = Duration::from_millis(20);
 
 type Client = Detached<ThreadedProducer<Reports>>;
 
-/// Several clients, because a client's linger and batch size are fixed.
+/// A producer has several clients, because a client's linger and batch size are fixed.
 pub(super) struct Producer {
     /// Goes up with each replacement.
     pub generation: u64,
+    /// It sends each record at once.
     prompt: Client,
-    /// With no linger, a crowd of records makes many small requests, and librdkafka's thread spins
+    /// With no linger, a high load makes many small requests, and librdkafka's thread spins
     /// while records wait behind those in flight.
     batching: Client,
     /// For topics with a low size limit. The one at index `n` makes batches of up to 2ⁿ bytes.
@@ -128,12 +129,14 @@ impl Broker {
                 *self.writer.confirmed_at.lock() = Some(Instant::now());
             }
         }
-        let stuck: Vec<_> = topics.iter().filter(|topic| topic.review()).collect();
-        // One a round, since the pings wait for this thread.
+        let stuck: Vec<_> = topics.iter().filter(|topic| topic.is_stuck()).collect();
+        topics.iter().for_each(|topic| topic.mark_reviewed());
+        // Only one topic is looked into in each round, because the next ping waits for this thread.
         let has_vanished = fastrand::choice(stuck).is_some_and(|topic| self.look_into(topic));
         // A broker that came back empty gives our producer's id to another, and then takes the
-        // records of one for the other's duplicates. While nothing is under way a new id is free.
-        let may_be_confused = after_outage && topics.iter().all(|topic| topic.under_way() == 0);
+        // records of one for the other's duplicates. A new producer has a new id, and costs
+        // nothing while no write is in flight.
+        let may_be_confused = after_outage && topics.iter().all(|topic| topic.in_flight() == 0);
         let is_outdated = self.writer.losses_seen.load(Relaxed) != self.losses();
         let is_dead = self.producer().is_ok_and(|producer| producer.is_dead());
         if (has_vanished || may_be_confused || is_outdated || is_dead)
@@ -151,7 +154,7 @@ impl Broker {
         }
         // A client waits for a frozen node until it hears that the node has left the cluster. It is
         // not asked otherwise, as a question that timed out would end a slow transfer before it.
-        if self.contact.have_nodes_changed_within(FAILOVER)
+        if self.cluster.have_nodes_changed_within(FAILOVER)
             && let Ok(producer) = self.producer()
         {
             producer.clients().for_each(|one| _ = partitions(one.client(), &topic.name));
@@ -165,13 +168,13 @@ impl Broker {
         let answer = producer
             .prompt
             .client()
-            .fetch_metadata(Some(&self.wire.names.ping()), client::LOOKUP_TIMEOUT);
+            .fetch_metadata(Some(&self.format.names().ping()), client::LOOKUP_TIMEOUT);
         answer.map(drop).map_err(|why| client::unavailable("reach Kafka", why))
     }
 
-    /// Waits until no write is under way.
+    /// Waits until no write is in flight.
     pub async fn flush(&self) {
-        while self.known_topics().iter().any(|topic| topic.under_way() > 0) {
+        while self.known_topics().iter().any(|topic| topic.in_flight() > 0) {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
     }
@@ -180,7 +183,7 @@ impl Broker {
     pub fn close(&self) {
         self.closed.cancel();
         self.writer.producer.write().take();
-        // Held records refer to their topic.
-        self.known_topics().iter().for_each(|topic| topic.gate.lock().held.clear());
+        // A queued record and its topic refer to each other, so neither would be freed.
+        self.known_topics().iter().for_each(|topic| topic.state.lock().queued.clear());
     }
 }

@@ -17,7 +17,7 @@ use rdkafka::{
 use super::{Broker, is_topic_unknown, overtaken, topic::Write};
 use crate::{
     names::Place,
-    wire::{Record, headers},
+    record::{Record, headers},
 };
 
 /// The least that a batch takes beside the keys, values and headers of its records.
@@ -85,15 +85,15 @@ impl Reports {
             || was_batch_too_large
             || was_purged && !topic.is_for_requests();
 
-        let mut gate = topic.gate.lock();
-        gate.needs_smaller_batches |= was_batch_too_large;
+        let mut state = topic.state.lock();
+        state.needs_smaller_batches |= was_batch_too_large;
         if may_repeat && write.is_awaited() && !broker.closed.is_cancelled() {
-            topic.take_back(&mut gate, Record::copy_of(message), write);
+            topic.take_back(&mut state, Record::copy_of(message), write);
         } else {
-            broker.fail(&mut gate, *write, error);
+            broker.fail(&mut state, *write, error);
         }
         topic.in_producer.fetch_sub(1, SeqCst);
-        broker.open_for_held(&topic, gate);
+        broker.open_if_queued(&topic, state);
     }
 }
 

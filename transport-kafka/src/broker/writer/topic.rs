@@ -1,4 +1,4 @@
-//! One topic's writes: those that the producer has, and those that are held until it can take them.
+//! One topic's writes: those that the producer has, and those that are queued until it can take them.
 
 use std::{
     collections::VecDeque,
@@ -18,68 +18,57 @@ use parking_lot::Mutex;
 use postroad_core::{Result, SmolStr};
 use tokio::sync::oneshot;
 
-use super::spread::Spread;
-use crate::{names::Place, wire::Record};
+use super::partitioner::Partitioner;
+use crate::{names::Place, record::Record};
 
-/// With this many writes under way, waiting for a batch is the faster way.
-const CROWD: u64 = 32;
-/// A crowd that was confirmed all at once is taken to come back within this time.
-const CROWD_RETURNS: Duration = Duration::from_millis(20);
+/// From this many writes in flight on, it is faster to wait for a batch than to send each at once.
+const HIGH_LOAD: u64 = 32;
+/// How long the load still counts as high afterwards. When many writes are confirmed together, none
+/// is in flight for a moment, until their senders write again.
+const HIGH_LOAD_LASTS: Duration = Duration::from_millis(20);
 
 pub(super) struct Topic {
     pub name: SmolStr,
     pub place: Place,
-    pub gate: Mutex<Gate>,
-    pub flow: Flow,
-    /// For a topic of events, the flow of all such. Writes to many topics are a crowd too.
-    pub crowd: Option<Arc<Flow>>,
+    pub state: Mutex<TopicState>,
+    /// How many writes have begun.
+    pub begun: AtomicU64,
+    /// How many writes have succeeded or failed.
+    ended: AtomicU64,
     /// How many records a producer has taken and not yet reported on.
     pub in_producer: AtomicU64,
     /// Whether a write was confirmed since the last review.
     pub has_confirmed: AtomicBool,
-    /// The writes begun by the last review: if fewer have ended by the next, some are stuck.
+    /// How many writes had begun by the last review. If fewer have ended by the next, some are stuck.
     reviewed: AtomicU64,
     /// Whether a producer has given back records that are yet to be sent again.
     has_returned_records: AtomicBool,
 }
 
-/// Writes that have begun, and that have ended either way.
-#[derive(Default)]
-pub(super) struct Flow {
-    pub begun: AtomicU64,
-    ended: AtomicU64,
-}
-
-impl Flow {
-    pub fn under_way(&self) -> u64 {
-        self.begun.load(Relaxed).saturating_sub(self.ended.load(Relaxed))
-    }
-}
-
-/// Keeps a topic's records in order when some must be sent again.
+/// Whether a topic is open for writes, and the records that wait until it is.
 ///
-/// It closes when a record comes back or the producer is replaced. It opens only after the producer
-/// has reported on every record, and then lets the held ones through in their first order.
+/// A topic closes when the producer gives a record back or is replaced. It opens again only after the
+/// producer has reported on every record. The queued records are then sent in their original order.
 #[derive(Default)]
-pub(super) struct Gate {
-    /// `None` while it is closed. Records are held then, and a task opens it.
-    pub route: Option<Route>,
-    pub held: VecDeque<(Record, Box<Write>)>,
+pub(super) struct TopicState {
+    /// It is `None` while the topic is closed. Records are then queued, and a task opens the topic.
+    pub destination: Option<Destination>,
+    pub queued: VecDeque<(Record, Box<Write>)>,
     pub is_opening: bool,
-    /// The route that it had when it was last open.
-    pub last_route: Option<Route>,
-    /// Whether the broker has refused a batch of the last route's size.
+    /// The destination that it had when it was last open.
+    pub last_destination: Option<Destination>,
+    /// Whether the broker has refused a batch of the last destination's size.
     pub needs_smaller_batches: bool,
-    pub spread: Spread,
+    pub partitioner: Partitioner,
     pub next_number: u64,
     /// For each key, the number of its latest write that was stored since a record came back.
     stored: HashMap<Bytes, u64>,
-    crowded_until: Option<Instant>,
+    high_load_until: Option<Instant>,
 }
 
 /// How records reach a topic that is known to exist.
 #[derive(Clone, Copy)]
-pub(super) struct Route {
+pub(super) struct Destination {
     pub partitions: i32,
     /// The generation of the producer that knows the topic.
     pub generation: u64,
@@ -87,7 +76,7 @@ pub(super) struct Route {
     pub batch_size: Option<usize>,
 }
 
-/// One record's way to the broker.
+/// A record that is on its way to the broker, and the sender that waits for it.
 pub(super) struct Write {
     pub topic: Arc<Topic>,
     /// Its place among the topic's writes.
@@ -98,7 +87,10 @@ pub(super) struct Write {
 
 impl Write {
     pub fn end(mut self, outcome: Result<i64>) {
-        self.outcome.take().map(|waiter| waiter.send(outcome));
+        if let Some(waiter) = self.outcome.take() {
+            // The sender may have stopped waiting.
+            let _ = waiter.send(outcome);
+        }
     }
 
     pub fn is_awaited(&self) -> bool {
@@ -108,56 +100,53 @@ impl Write {
 
 impl Drop for Write {
     fn drop(&mut self) {
-        self.topic.flows().for_each(|flow| _ = flow.ended.fetch_add(1, Relaxed));
+        self.topic.ended.fetch_add(1, Relaxed);
     }
 }
 
 impl Topic {
-    pub fn new(name: SmolStr, place: Place, crowd: Option<Arc<Flow>>) -> Self {
-        let (gate, flow, in_producer, has_confirmed, reviewed, has_returned_records) =
-            Default::default();
+    pub fn new(name: SmolStr, place: Place) -> Self {
         Self {
             name,
             place,
-            gate,
-            flow,
-            crowd,
-            in_producer,
-            has_confirmed,
-            reviewed,
-            has_returned_records,
+            state: Mutex::default(),
+            begun: AtomicU64::new(0),
+            ended: AtomicU64::new(0),
+            in_producer: AtomicU64::new(0),
+            has_confirmed: AtomicBool::new(false),
+            reviewed: AtomicU64::new(0),
+            has_returned_records: AtomicBool::new(false),
         }
     }
 
-    pub fn flows(&self) -> impl Iterator<Item = &Flow> {
-        std::iter::once(&self.flow).chain(self.crowd.as_deref())
+    pub fn in_flight(&self) -> u64 {
+        self.begun.load(Relaxed).saturating_sub(self.ended.load(Relaxed))
     }
 
-    pub fn under_way(&self) -> u64 {
-        self.flow.under_way()
+    /// Whether a producer still has writes from before the last review.
+    pub fn is_stuck(&self) -> bool {
+        self.ended.load(Relaxed) < self.reviewed.load(Relaxed) && self.in_producer.load(SeqCst) > 0
     }
 
-    /// Begins a new review, and returns whether a producer still has writes from before the last.
-    pub fn review(&self) -> bool {
-        let begun_before = self.reviewed.swap(self.flow.begun.load(Relaxed), Relaxed);
-        self.flow.ended.load(Relaxed) < begun_before && self.in_producer.load(SeqCst) > 0
+    pub fn mark_reviewed(&self) {
+        self.reviewed.store(self.begun.load(Relaxed), Relaxed);
     }
 
-    /// Lone records take the partitions in turn. Under load they come in runs, which make batches.
-    /// The calls that wait at one time must still be shared among the responders.
+    /// How many records with no key may go to one partition in a row. Long runs make large batches,
+    /// but requests that wait at the same time must be shared among the responders.
     pub fn longest_run(&self, batches: bool) -> u64 {
-        if self.is_for_requests() || !batches { self.under_way() / 2 } else { u64::MAX }
+        if self.is_for_requests() || !batches { self.in_flight() / 2 } else { u64::MAX }
     }
 
     pub fn is_for_requests(&self) -> bool {
         matches!(self.place, Place::Requests(..))
     }
 
-    /// Closes the gate, and holds a record that the producer has given back.
-    pub fn take_back(&self, gate: &mut Gate, record: Record, write: Box<Write>) {
+    /// Closes the topic, and queues a record that the producer has given back.
+    pub fn take_back(&self, state: &mut TopicState, record: Record, write: Box<Write>) {
         self.has_returned_records.store(true, SeqCst);
-        gate.route = None;
-        gate.held.push_back((record, write));
+        state.destination = None;
+        state.queued.push_back((record, write));
     }
 
     /// Notes that the write of this `number` is on the broker.
@@ -165,41 +154,45 @@ impl Topic {
         if self.has_returned_records.load(SeqCst)
             && let Some(key) = key
         {
-            self.gate.lock().stored.insert(Bytes::copy_from_slice(key), number);
+            self.state.lock().stored.insert(Bytes::copy_from_slice(key), number);
         }
     }
 
-    /// Opens the gate. Returns the writes that cannot be sent, as a later one of their key is stored.
-    pub fn open(&self, gate: &mut Gate, route: Route) -> Vec<Write> {
-        gate.route = Some(route);
-        gate.last_route = Some(route);
-        gate.needs_smaller_batches = false;
+    /// Opens the topic. Returns the writes that cannot be sent, as a later one of their key is stored.
+    pub fn open(&self, state: &mut TopicState, destination: Destination) -> Vec<Write> {
+        state.destination = Some(destination);
+        state.last_destination = Some(destination);
+        state.needs_smaller_batches = false;
         if !self.has_returned_records.swap(false, SeqCst) {
             return Vec::new();
         }
-        let stored = std::mem::take(&mut gate.stored);
-        let mut held = Vec::from(std::mem::take(&mut gate.held));
-        held.sort_by_key(|(_, write)| write.number);
-        let overtaken = held.extract_if(.., |(record, write)| {
+        let stored = std::mem::take(&mut state.stored);
+        let mut queued = Vec::from(std::mem::take(&mut state.queued));
+        queued.sort_by_key(|(_, write)| write.number);
+        let overtaken = queued.extract_if(.., |(record, write)| {
             let latest = record.key.as_ref().and_then(|key| stored.get(key));
             latest.is_some_and(|&latest| latest > write.number)
         });
         let overtaken = overtaken.map(|(_, write)| *write).collect();
-        gate.held = held.into();
+        state.queued = queued.into();
         overtaken
     }
 }
 
-impl Gate {
-    /// A topic's records with a key all go one way, which keeps their order.
-    pub fn batches(&mut self, topic: &Topic, record: &Record, now: Instant) -> bool {
+impl TopicState {
+    pub fn note_load(&mut self, topic: &Topic, now: Instant) {
+        if topic.in_flight() >= HIGH_LOAD {
+            self.high_load_until = Some(now + HIGH_LOAD_LASTS);
+        }
+    }
+
+    /// Whether `record` goes through the client that waits to fill batches. A topic's records with a
+    /// key all go through the same client whatever the load, because that keeps their order.
+    pub fn should_batch(&self, topic: &Topic, record: &Record, now: Instant) -> bool {
         if record.key.is_some() {
             return !matches!(topic.place, Place::Requests(..) | Place::Routes(_));
         }
-        if topic.crowd.as_deref().unwrap_or(&topic.flow).under_way() >= CROWD {
-            self.crowded_until = Some(now + CROWD_RETURNS);
-        }
-        self.crowded_until.is_some_and(|until| now < until)
+        self.high_load_until.is_some_and(|until| now < until)
     }
 }
 
@@ -209,21 +202,24 @@ mod tests {
 
     #[test]
     fn returned_records_go_first_unless_a_later_one_of_their_key_is_stored() {
-        let topic = Arc::new(Topic::new("t".into(), Place::Homes, None));
+        let topic = Arc::new(Topic::new("t".into(), Place::RequestOwners));
         let entry = |key: &'static str, number| {
             let (topic, began) = (Arc::clone(&topic), Instant::now());
             (Record::entry(key, None), Box::new(Write { topic, number, began, outcome: None }))
         };
-        topic.gate.lock().held.push_back(entry("a", 4));
+        topic.state.lock().queued.push_back(entry("a", 4));
         for (record, write) in [entry("b", 2), entry("a", 1), entry("b", 0)] {
-            topic.take_back(&mut topic.gate.lock(), record, write);
+            topic.take_back(&mut topic.state.lock(), record, write);
         }
         topic.note_stored(Some(b"a"), 3);
 
-        let mut gate = topic.gate.lock();
+        let mut state = topic.state.lock();
         let overtaken =
-            topic.open(&mut gate, Route { partitions: 1, generation: 0, batch_size: None });
+            topic.open(&mut state, Destination { partitions: 1, generation: 0, batch_size: None });
         assert_eq!(Vec::from_iter(overtaken.iter().map(|write| write.number)), [1]);
-        assert_eq!(Vec::from_iter(gate.held.drain(..).map(|(_, write)| write.number)), [0, 2, 4]);
+        assert_eq!(
+            Vec::from_iter(state.queued.drain(..).map(|(_, write)| write.number)),
+            [0, 2, 4]
+        );
     }
 }

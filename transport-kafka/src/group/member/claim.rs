@@ -11,7 +11,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use super::{Held, Session, Stage};
 use crate::{
     client::{PartitionId, failed_to},
-    group::{Bookmark, commits, leases::TAKEOVER_WAIT, partition::Partition, start},
+    group::{CommitState, commits, leases::TAKEOVER_WAIT, partition::Partition, start},
 };
 
 /// After this long the other topics wait for the next round, so that commits go on.
@@ -22,15 +22,15 @@ impl Session<'_> {
     pub(super) fn claim(&mut self) -> Result<()> {
         let is_due = |id: &&PartitionId| !self.owes_revocation && !self.held.contains_key(*id);
         let ids: Vec<_> = self.wanted.iter().filter(is_due).cloned().collect();
-        let mut marks = commits::bookmarks(self.fetcher.client(), &ids)?;
-        let holders: Vec<_> = marks.iter().map(|mark| mark.as_ref()?.holder.clone()).collect();
-        commits::excuse_living_holders(self.broker, &self.plan.name, &mut marks);
+        let mut states = commits::read_commits(self.fetcher.client(), &ids)?;
+        let holders: Vec<_> = states.iter().map(|state| state.as_ref()?.holder.clone()).collect();
+        commits::forget_living_holders(self.broker, &self.plan.name, &mut states);
 
         let mut claims = ids
             .into_iter()
-            .zip(marks)
+            .zip(states)
             .zip(holders)
-            .map(|((id, mark), holder)| Claim { id, mark, holder })
+            .map(|((id, state), holder)| Claim { id, state, holder })
             .collect::<Vec<_>>();
         let mut by_topic: Vec<_> = claims.chunk_by_mut(|a, b| a.id.0 == b.id.0).collect();
         fastrand::shuffle(&mut by_topic);
@@ -49,19 +49,19 @@ impl Session<'_> {
 
     /// Each topic gets a commit of its own, as librdkafka reports one that is partly refused as stored.
     fn claim_topic(&mut self, claims: &mut [Claim]) -> Result<()> {
-        claims.iter().try_for_each(|claim| self.expect_commit(&claim.id, claim.mark.is_some()))?;
+        claims.iter().try_for_each(|claim| self.expect_commit(&claim.id, claim.state.is_some()))?;
         let ids: Vec<_> = claims.iter().map(|claim| claim.id.clone()).collect();
-        let marks = claims.iter_mut().map(|claim| claim.mark.take()).collect();
+        let states = claims.iter_mut().map(|claim| claim.state.take()).collect();
         let topic = &ids[0].0;
         let source = &self.sources[topic];
-        let start = start::find(self.broker, self.plan.registry.as_ref(), source, &ids, marks)?;
-        let links = (self.broker, self.feed, self.bell);
-        let open = |(id, ledger): (&PartitionId, _)| {
-            let mut partition = Partition::new(id.clone(), source.content.clone(), ledger, links);
-            partition.serial_reader = source.is_serial.then(|| self.fetcher.bell());
+        let start = start::find(self.broker, self.plan.registry.as_ref(), source, &ids, states)?;
+        let links = (self.broker, self.feed, self.waker);
+        let open = |(id, tracker): (&PartitionId, _)| {
+            let mut partition = Partition::new(id.clone(), source.content.clone(), tracker, links);
+            partition.serial_reader = source.is_serial.then(|| self.fetcher.waker());
             Arc::new(partition)
         };
-        let partitions: Vec<_> = ids.iter().zip(start.ledgers).map(open).collect();
+        let partitions: Vec<_> = ids.iter().zip(start.trackers).map(open).collect();
 
         let first_commits =
             partitions.iter().filter_map(|one| Some((Arc::clone(one), one.begin_commit(true)?)));
@@ -69,7 +69,7 @@ impl Session<'_> {
         // A commit that seems to have failed may be stored all the same.
         let own = &self.broker.identity.replica;
         if claims.iter().any(|claim| claim.holder.as_ref().is_some_and(|holder| holder != own)) {
-            self.quiet_until.set(Instant::now() + TAKEOVER_WAIT);
+            self.takeover_wait_until.set(Instant::now() + TAKEOVER_WAIT);
         }
         if let Err(error) = outcome {
             return match error.rdkafka_error_code() {
@@ -85,7 +85,8 @@ impl Session<'_> {
         for (claim, partition) in claims.iter().zip(partitions) {
             self.leases.add(claim.id.clone(), &partition.lease);
             self.committed.insert(claim.id.clone());
-            let must_wait = claim.holder.is_some() && Instant::now() < self.quiet_until.get();
+            let must_wait =
+                claim.holder.is_some() && Instant::now() < self.takeover_wait_until.get();
             let stage = if must_wait { Stage::Waiting } else { Stage::Reading };
             if stage == Stage::Reading {
                 readable.push(Arc::clone(&partition));
@@ -98,7 +99,7 @@ impl Session<'_> {
 
     /// Starts to read the partitions that were taken over, once their last holder has had time to stop.
     pub(super) fn end_waiting(&mut self) {
-        if Instant::now() < self.quiet_until.get() {
+        if Instant::now() < self.takeover_wait_until.get() {
             return;
         }
         for held in self.held.values_mut().filter(|held| held.stage == Stage::Waiting) {
@@ -111,7 +112,7 @@ impl Session<'_> {
 /// A partition that is to be claimed, as the group's last commit has it.
 struct Claim {
     id: PartitionId,
-    mark: Option<Bookmark>,
+    state: Option<CommitState>,
     /// The replica that has not let go of it, whether that one lives or not.
     holder: Option<SmolStr>,
 }

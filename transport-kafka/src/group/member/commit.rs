@@ -44,8 +44,10 @@ impl Session<'_> {
         }
         self.last_commit = Instant::now();
         let outcome = self.store(commits, |id| is_full || self.held.get(id).is_some_and(is_closed));
-        let is_stored =
-            outcome.inspect_err(|why| tracing::debug!("a commit failed: {why}")).is_ok();
+        if let Err(why) = &outcome {
+            tracing::debug!("a commit failed: {why}");
+        }
+        let is_stored = outcome.is_ok();
         if is_full && is_stored {
             self.last_full_commit = self.last_commit;
         }
@@ -72,8 +74,8 @@ impl Session<'_> {
     ) -> KafkaResult<()> {
         let mut list = TopicPartitionList::new();
         let mut copies = Vec::new();
-        for (partition, Commit { mark, .. }) in &commits {
-            let position = Position { offset: mark.offset(), metadata: mark.metadata() };
+        for (partition, Commit { state, .. }) in &commits {
+            let position = Position { offset: state.offset(), metadata: state.metadata() };
             let mut entry = list.add_partition(&partition.id.0, partition.id.1);
             // Only a negative offset is refused.
             let _ = entry.set_offset(Offset::Offset(position.offset));

@@ -30,11 +30,11 @@ use crate::{
     broker::Broker,
     client::{Consumer, PartitionId, Role, acknowledge, failed_to, poll_now, unavailable},
     config::invalid,
-    threads::Bell,
+    threads::ThreadWaker,
 };
 
 const COMMIT_INTERVAL: Duration = Duration::from_millis(100);
-const AUDIT_INTERVAL: Duration = Duration::from_secs(1);
+const COMMIT_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const BUSY_INTERVAL: Duration = Duration::from_millis(5);
 /// How long the engine gets to give back the calls that it has not started.
 const CALL_RECALL: Duration = Duration::from_millis(250);
@@ -52,9 +52,9 @@ enum Stage {
     /// meanwhile, since a replica that finds no holder starts at once.
     Waiting,
     Reading,
-    /// Running handlers may go on until then.
+    /// No more records start, and running handlers may go on until this time.
     Draining(Instant),
-    /// Its last commit has been due since then.
+    /// Only the last commit is left to make. It has been due since this time.
     Closed(Instant),
 }
 
@@ -62,33 +62,39 @@ pub(super) struct Session<'a> {
     broker: &'a Arc<Broker>,
     feed: &'a Feed,
     plan: &'a Plan,
-    bell: &'a Bell,
+    waker: &'a ThreadWaker,
     member: Consumer,
     fetcher: Fetcher,
     leases: Leases,
-    /// Until then a replica whose partitions this one has taken may still run. It outlasts a session.
-    quiet_until: &'a Cell<Instant>,
-    /// See [`Plan::stride`].
-    stride: u32,
-    news: watch::Receiver<Sources>,
+    /// Until this time, a replica from which this one has taken partitions may still be running their
+    /// records. It is kept from one session to the next.
+    takeover_wait_until: &'a Cell<Instant>,
+    /// See [`Plan::slowdown`].
+    slowdown: u32,
+    source_updates: watch::Receiver<Sources>,
     sources: Sources,
     subscribed: Vec<SmolStr>,
+    /// What the group has given this member.
     assigned: BTreeSet<PartitionId>,
+    /// What this member should read, given what is assigned to it.
     wanted: BTreeSet<PartitionId>,
+    /// What this member has claimed, and not yet let go.
     held: BTreeMap<PartitionId, Held>,
     /// Partitions that this session has committed for. Kafka drops commits with their topic.
     committed: BTreeSet<PartitionId>,
     is_member: bool,
+    /// Whether the group waits for this member to confirm that it has let partitions go.
     owes_revocation: bool,
     /// Everything is being let go, and the session then ends.
     is_leaving: bool,
-    /// Times the latest recall of calls on the app's runtime. One that stands still has not given
-    /// back its unstarted calls, and may never answer the others.
+    /// A timer of [`CALL_RECALL`] that runs on the app's runtime, from the latest recall of calls.
+    /// Until it ends, the runtime may be blocked. The engine has then not given back the calls that
+    /// it has yet to start, so they must not be detached.
     recall: Option<JoinHandle<()>>,
     losses: u64,
     last_commit: Instant,
     last_full_commit: Instant,
-    last_audit: Instant,
+    commits_checked_at: Instant,
 }
 
 impl<'a> Session<'a> {
@@ -96,8 +102,8 @@ impl<'a> Session<'a> {
         broker: &'a Arc<Broker>,
         feed: &'a Feed,
         plan: &'a Plan,
-        bell: &'a Bell,
-        quiet_until: &'a Cell<Instant>,
+        waker: &'a ThreadWaker,
+        takeover_wait_until: &'a Cell<Instant>,
     ) -> Result<Self> {
         let losses = broker.losses();
         broker.ensure(&plan.required)?;
@@ -105,23 +111,23 @@ impl<'a> Session<'a> {
             if plan.sharing == Sharing::Calls { "roundrobin" } else { "cooperative-sticky" };
         let (group, replica) = (&plan.name, &broker.identity.replica);
         let mut member = broker.consumer(Role::Member { group, assignor, replica })?;
-        let on_event = bell.clone();
-        member.set_nonempty_callback(move || on_event.ring());
-        let mut news = plan.sources.clone();
-        news.mark_changed();
-        let (now, stride) = (Instant::now(), plan.stride());
-        let fetcher = Fetcher::start(broker, feed, group, stride)?;
+        let on_event = waker.clone();
+        member.set_nonempty_callback(move || on_event.wake());
+        let mut source_updates = plan.sources.clone();
+        source_updates.mark_changed();
+        let (now, slowdown) = (Instant::now(), plan.slowdown());
+        let fetcher = Fetcher::start(broker, feed, group, slowdown)?;
         Ok(Self {
             leases: Leases::start(broker, group, fetcher.client())?,
             fetcher,
-            quiet_until,
-            stride,
+            takeover_wait_until,
+            slowdown,
             broker,
             feed,
             plan,
-            bell,
+            waker,
             member,
-            news,
+            source_updates,
             sources: Sources::new(),
             subscribed: Vec::new(),
             assigned: BTreeSet::new(),
@@ -135,7 +141,7 @@ impl<'a> Session<'a> {
             losses,
             last_commit: now,
             last_full_commit: now,
-            last_audit: now,
+            commits_checked_at: now,
         })
     }
 
@@ -158,9 +164,9 @@ impl<'a> Session<'a> {
             }
             let losses = self.broker.losses();
             let suspects_loss = std::mem::replace(&mut self.losses, losses) != losses;
-            self.audit(suspects_loss || failure.is_some())?;
+            self.check_commits(suspects_loss || failure.is_some())?;
             self.end_waiting();
-            self.retire();
+            self.drain_unwanted();
             self.commit();
             let claimed = self.claim();
             self.finish_revocation()?;
@@ -172,28 +178,31 @@ impl<'a> Session<'a> {
                     .held
                     .values()
                     .all(|held| matches!(held.stage, Stage::Waiting | Stage::Reading));
-            let mut pause = if is_settled { COMMIT_INTERVAL } else { BUSY_INTERVAL } * self.stride;
+            let mut pause =
+                if is_settled { COMMIT_INTERVAL } else { BUSY_INTERVAL } * self.slowdown;
             match claimed {
                 Err(error) => pause = vital.down(error.message()).min(COMMIT_INTERVAL),
                 Ok(()) if (self.is_member || self.subscribed.is_empty()) && is_settled => {
                     vital.up();
-                    on_joined.take().map(|start| start.send(Ok(())));
+                    if let Some(start) = on_joined.take() {
+                        let _ = start.send(Ok(()));
+                    }
                 }
                 Ok(()) => {}
             }
-            self.bell.wait(pause);
+            self.waker.wait(pause);
         }
     }
 
     fn follow_sources(&mut self) -> Result<()> {
-        if !self.news.borrow().has_changed() {
+        if !self.source_updates.borrow().has_changed() {
             return Ok(());
         }
-        self.sources = self.news.borrow_and_update().clone();
+        self.sources = self.source_updates.borrow_and_update().clone();
         // The commits of a topic that no replica reads may expire.
         self.committed.retain(|(topic, _)| self.sources.contains_key(topic));
         let topics: Vec<_> = match &self.plan.sharing {
-            Sharing::Seats(topic) => vec![topic.clone()],
+            Sharing::Anchors(topic) => vec![topic.clone()],
             _ => self.sources.keys().cloned().collect(),
         };
         if topics != self.subscribed {
@@ -205,18 +214,18 @@ impl<'a> Session<'a> {
             }
             self.subscribed = topics;
         }
-        self.reconsider();
+        self.update_wanted();
         Ok(())
     }
 
-    fn reconsider(&mut self) {
+    fn update_wanted(&mut self) {
         let share = self.plan.sharing.share(&self.sources, |id| self.assigned.contains(id));
-        self.wanted = share.into_iter().filter(|_| !self.is_leaving).collect();
+        self.wanted = if self.is_leaving { BTreeSet::new() } else { share.into_iter().collect() };
     }
 
     fn follow_group(&mut self, vital: &mut Vital) -> Result<()> {
         while let Some(polled) = poll_now(&self.member) {
-            polled.map(drop).or_else(|error| self.judge(error))?;
+            polled.map(drop).or_else(|error| self.check_error(error))?;
         }
         while let Some(change) = self.member.context().take_rebalance() {
             if change.is_assignment {
@@ -228,7 +237,7 @@ impl<'a> Session<'a> {
                 self.owes_revocation = true;
                 change.partitions.iter().for_each(|id| _ = self.assigned.remove(id));
             }
-            self.reconsider();
+            self.update_wanted();
             if change.is_lost && !change.is_assignment {
                 self.is_member = false;
                 vital.down("it has gone on without this replica");
@@ -241,8 +250,8 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// Lets pass the errors that librdkafka recovers from.
-    fn judge(&self, error: KafkaError) -> Result<()> {
+    /// Fails for an error that ends the session. librdkafka recovers from the others by itself.
+    fn check_error(&self, error: KafkaError) -> Result<()> {
         let group = &self.plan.name;
         match error.rdkafka_error_code() {
             Some(Code::InvalidSessionTimeout) => Err(invalid(format_args!(
@@ -250,17 +259,12 @@ impl<'a> Session<'a> {
                  group.max.session.timeout.ms",
                 self.broker.identity.settings.lease
             ))),
-            Some(Code::InconsistentGroupProtocol) if self.broker.wire.asena.is_some() => {
-                Err(invalid(format_args!(
-                    "Asena replicas are in the group {group}, and Kafka cannot mix their client \
-                     with ours: stop them first, or use another service name"
-                )))
+            Some(Code::InconsistentGroupProtocol) => {
+                Err(invalid(self.broker.format.explain_group_conflict(group)))
             }
-            Some(
-                why @ (Code::GroupAuthorizationFailed
-                | Code::TopicAuthorizationFailed
-                | Code::InconsistentGroupProtocol),
-            ) => Err(invalid(format_args!("could not join the group {group}: {why}"))),
+            Some(why @ (Code::GroupAuthorizationFailed | Code::TopicAuthorizationFailed)) => {
+                Err(invalid(format_args!("could not join the group {group}: {why}")))
+            }
             Some(Code::UnknownTopicOrPartition | Code::Fatal) => {
                 Err(failed_to("stay in it", error))
             }
@@ -271,17 +275,20 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// A topic may be deleted and made anew between two fetches. Only its missing commits show that.
-    fn audit(&mut self, at_once: bool) -> Result<()> {
-        if !at_once && (self.is_leaving || self.last_audit.elapsed() < AUDIT_INTERVAL * self.stride)
+    /// Checks that the group still has this session's commits. If a topic is deleted and made anew
+    /// between two fetches, nothing else shows it.
+    fn check_commits(&mut self, at_once: bool) -> Result<()> {
+        if !at_once
+            && (self.is_leaving
+                || self.commits_checked_at.elapsed() < COMMIT_CHECK_INTERVAL * self.slowdown)
         {
             return Ok(());
         }
         let mut ids: Vec<_> = self.committed.iter().cloned().collect();
         ids.dedup_by(|a, b| a.0 == b.0);
-        let marks = commits::bookmarks(self.fetcher.client(), &ids).unwrap_or_default();
-        self.last_audit = Instant::now();
-        ids.iter().zip(marks).try_for_each(|(id, mark)| self.expect_commit(id, mark.is_some()))
+        let states = commits::read_commits(self.fetcher.client(), &ids).unwrap_or_default();
+        self.commits_checked_at = Instant::now();
+        ids.iter().zip(states).try_for_each(|(id, state)| self.expect_commit(id, state.is_some()))
     }
 
     fn expect_commit(&self, id: &PartitionId, is_there: bool) -> Result<()> {
@@ -294,7 +301,7 @@ impl<'a> Session<'a> {
     }
 
     /// Moves partitions that are no longer wanted, or no longer leased, towards their last commit.
-    fn retire(&mut self) {
+    fn drain_unwanted(&mut self) {
         let now = Instant::now();
         let keeps_calls = self.plan.sharing == Sharing::Calls;
         let drain = if keeps_calls { CALL_RECALL } else { self.broker.identity.settings.drain };

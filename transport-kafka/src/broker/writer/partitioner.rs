@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 
 /// A record after this much silence begins a new burst.
 const PAUSE: Duration = Duration::from_millis(100);
-/// A run is at most this part of its burst so far.
+/// A run on one partition is at most the length of the burst so far, divided by this.
 const BURST_SHARE: u64 = 8;
 const RUN_RECORDS: u64 = 4096;
 const RUN_BYTES: usize = 1 << 20;
 
-pub(super) struct Spread {
+pub(super) struct Partitioner {
     turn: u32,
     run: u64,
     run_bytes: usize,
@@ -20,19 +20,26 @@ pub(super) struct Spread {
     last: Instant,
 }
 
-impl Default for Spread {
+impl Default for Partitioner {
     fn default() -> Self {
         // Processes that send one record each must not all pick one partition.
         Self { turn: fastrand::u32(..), run: 0, run_bytes: 0, burst: 0, last: Instant::now() }
     }
 }
 
-impl Spread {
-    /// A number that goes up by one whenever the next partition is due. The run of this record
-    /// ends if it has reached `longest_run`. A burst goes on while earlier records are under way.
-    pub fn turn(&mut self, now: Instant, size: usize, longest_run: u64, has_company: bool) -> u32 {
+impl Partitioner {
+    /// Counts a record, and returns a number that goes up by one whenever the next partition is due.
+    /// At most `longest_run` records in a row get the same number. A pause does not end a burst while
+    /// other writes are in flight.
+    pub fn count_record(
+        &mut self,
+        now: Instant,
+        size: usize,
+        longest_run: u64,
+        has_others_in_flight: bool,
+    ) -> u32 {
         let silence = now.saturating_duration_since(std::mem::replace(&mut self.last, now));
-        if silence > PAUSE && !has_company {
+        if silence > PAUSE && !has_others_in_flight {
             self.burst = 0;
         }
         let longest_run = longest_run.min(self.burst / BURST_SHARE).min(RUN_RECORDS);
@@ -50,16 +57,22 @@ impl Spread {
 mod tests {
     use super::*;
 
-    fn runs(spread: &mut Spread, now: Instant, records: usize, size: usize) -> Vec<usize> {
-        let turns: Vec<_> = (0..records).map(|_| spread.turn(now, size, u64::MAX, false)).collect();
+    fn runs(
+        partitioner: &mut Partitioner,
+        now: Instant,
+        records: usize,
+        size: usize,
+    ) -> Vec<usize> {
+        let turns: Vec<_> =
+            (0..records).map(|_| partitioner.count_record(now, size, u64::MAX, false)).collect();
         turns.chunk_by(|a, b| a == b).map(<[_]>::len).collect()
     }
 
     #[test]
     fn a_stream_has_long_runs_and_a_burst_after_it_short_ones() {
-        let (mut spread, now) = (Spread::default(), Instant::now());
-        assert_eq!(runs(&mut spread, now, 100_000, 100).into_iter().max(), Some(4096));
-        assert_eq!(runs(&mut spread, now, 100, 1 << 19).into_iter().max(), Some(2));
-        assert_eq!(runs(&mut spread, now + PAUSE * 2, 12, 100), [1; 12]);
+        let (mut partitioner, now) = (Partitioner::default(), Instant::now());
+        assert_eq!(runs(&mut partitioner, now, 100_000, 100).into_iter().max(), Some(4096));
+        assert_eq!(runs(&mut partitioner, now, 100, 1 << 19).into_iter().max(), Some(2));
+        assert_eq!(runs(&mut partitioner, now + PAUSE * 2, 12, 100), [1; 12]);
     }
 }

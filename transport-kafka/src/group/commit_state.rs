@@ -8,33 +8,71 @@ use serde::{Deserialize, Serialize};
 
 /// Kafka's default `offset.metadata.max.bytes`.
 pub(super) const MAX_METADATA: usize = 4096;
-/// The part of it that is kept for the runs.
+/// How many bits of the metadata may describe which records are unsettled.
 const RUN_BITS: f64 = 18_000.0;
-/// More than [`fits`] ever lets there be, so that false metadata causes no large allocation.
+/// [`fits`] never allows this many unsettled records. The limit keeps false metadata from causing a
+/// large allocation.
 const MAX_UNSETTLED: i64 = 1 << 15;
 /// How far past its last stored commit a holder may read. It is more than it usually gets through.
 pub(super) const MAX_AHEAD: i64 = 50_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Bookmark {
-    /// All below it is settled, apart from `unsettled`. Nothing from it on is.
+pub(crate) struct CommitState {
+    /// The first offset that has not been read. Every record below it is settled, unless it is in
+    /// `unsettled`.
     pub next: i64,
     pub unsettled: BTreeSet<i64>,
     pub progress: BTreeMap<i64, Progress>,
-    /// The replica that is reading. If the next one finds it here, it did not let go cleanly.
+    /// The replica that reads the partition. A replica that finds another one here knows that the
+    /// other did not let go cleanly.
     pub holder: Option<SmolStr>,
     /// The offset and the timestamp of the last record that was read.
     pub last_read: Option<(i64, i64)>,
     /// A holder that died or lost its lease may have started the records below this.
     pub taken_until: i64,
-    /// A replica died, and the cause may be below this offset.
-    pub careful_until: i64,
-    /// Of those records, the holder has started none from this offset on.
-    pub granted: i64,
-    /// Two replicas died with many records below this in hand, so they start a few at a time.
-    pub narrow_until: i64,
-    /// The deaths have been narrowed down to the unsettled records below this.
-    pub suspect_until: i64,
+    pub poison: PoisonSearch,
+}
+
+/// The search for a poison record, which is one that kills the process that handles it.
+///
+/// Kafka does not count deliveries. After a holder has died, the next one therefore commits which
+/// records it is about to start. If it dies too, the third knows that the poison is among those.
+/// Each field is an offset, and covers the records below it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "[i64; 4]", into = "[i64; 4]")]
+pub(crate) struct PoisonSearch {
+    /// These records may hold the poison, so each must be announced before it starts.
+    pub watched_until: i64,
+    /// The present holder has announced these, and has started no later one that is watched.
+    pub announced_until: i64,
+    /// A holder died after announcing many of these, so they are now announced a few at a time.
+    pub small_steps_until: i64,
+    /// A holder died after announcing only a few. Those that are unsettled now run in isolation.
+    pub candidates_until: i64,
+}
+
+impl From<[i64; 4]> for PoisonSearch {
+    fn from(offsets: [i64; 4]) -> Self {
+        let [watched_until, announced_until, small_steps_until, candidates_until] = offsets;
+        Self { watched_until, announced_until, small_steps_until, candidates_until }
+    }
+}
+
+impl From<PoisonSearch> for [i64; 4] {
+    fn from(search: PoisonSearch) -> Self {
+        [
+            search.watched_until,
+            search.announced_until,
+            search.small_steps_until,
+            search.candidates_until,
+        ]
+    }
+}
+
+impl PoisonSearch {
+    fn is_over_at(&self, offset: i64) -> bool {
+        <[i64; 4]>::from(self.clone()).iter().all(|&until| until <= offset)
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -49,10 +87,10 @@ struct Metadata {
     last: Option<(i64, i64)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     taken: Option<i64>,
-    /// `careful_until`, `granted`, `narrow_until` and `suspect_until`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    caution: Option<[i64; 4]>,
-    /// Each progress once, with the steps from the commit's offset to each record that has it.
+    #[serde(rename = "caution", skip_serializing_if = "Option::is_none")]
+    poison: Option<PoisonSearch>,
+    /// Each distinct progress, and the records that have it. A record is given as its distance from
+    /// the one before it in the list, and the first as its distance from the commit's offset.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     progress: Vec<(Progress, Vec<i64>)>,
 }
@@ -65,7 +103,7 @@ pub(super) fn fits(count: usize, span: i64) -> bool {
     1.5 * span <= RUN_BITS || count * (2.0 * (span / count).log2() + 3.0) <= RUN_BITS
 }
 
-impl Bookmark {
+impl CommitState {
     pub fn at(offset: i64) -> Self {
         Self { next: offset, ..Self::default() }
     }
@@ -81,30 +119,33 @@ impl Bookmark {
     }
 
     /// Takes note that the holder has lost its lease but lives, so that no record is blamed for it.
-    pub fn excuse_holder(&mut self) {
+    pub fn forget_living_holder(&mut self) {
         self.note_takeover();
-        (self.holder, self.granted) = (None, 0);
+        self.holder = None;
+        self.poison.announced_until = 0;
         for progress in self.progress.values_mut() {
-            progress.solo.take_if(|solo| {
+            if let Some(solo) = &mut progress.solo {
                 solo.starts = solo.starts.saturating_sub(1);
-                solo.starts == 0
-            });
+                if solo.starts == 0 {
+                    progress.solo = None;
+                }
+            }
         }
     }
 
     pub fn metadata(&self) -> String {
         let base = self.offset();
-        let caution = [self.careful_until, self.granted, self.narrow_until, self.suspect_until];
         let mut metadata = Metadata {
             postroad: 1,
             holder: self.holder.clone(),
             runs: self.runs(),
             last: self.last_read,
             taken: (self.taken_until > base).then_some(self.taken_until),
-            caution: Some(caution).filter(|limits| limits.iter().any(|&limit| limit > base)),
+            poison: if self.poison.is_over_at(base) { None } else { Some(self.poison.clone()) },
             progress: Vec::new(),
         };
-        // What does not fit only costs attempts that start again. A solo run must be kept.
+        // If some progress does not fit, those records only get their attempts again. A run in
+        // isolation goes first, because without it a poison record would never be found.
         let mut entries: Vec<_> = self.progress.iter().collect();
         entries.sort_by_key(|(_, progress)| progress.solo.is_none());
         entries.truncate(MAX_METADATA / 2);
@@ -133,47 +174,43 @@ impl Bookmark {
         BASE64.encode(bits.bytes)
     }
 
-    /// Metadata that is not ours, as after a reset with Kafka's tools, says nothing.
+    /// Reads a commit. Metadata that is not ours, as after a reset with Kafka's tools, is ignored.
     pub fn read(offset: i64, metadata: &str) -> Self {
         Self::parse(offset, metadata).unwrap_or_else(|| Self::at(offset))
     }
 
     fn parse(offset: i64, metadata: &str) -> Option<Self> {
-        let Metadata { postroad: 1, holder, runs, last, taken, caution, progress } =
+        let Metadata { postroad: 1, holder, runs, last, taken, poison, progress } =
             serde_json::from_str(metadata).ok()?
         else {
             return None;
         };
-        let [careful_until, granted, narrow_until, suspect_until] = caution.unwrap_or_default();
-        let mut mark = Self {
+        let mut state = Self {
             holder,
             last_read: last,
             taken_until: taken.unwrap_or_default(),
-            careful_until,
-            granted,
-            narrow_until,
-            suspect_until,
+            poison: poison.unwrap_or_default(),
             ..Self::at(offset)
         };
         let mut bits = Bits { bytes: BASE64.decode(runs).ok()?, position: 0 };
         while let Some(unsettled) = bits.read_gamma() {
-            if unsettled > MAX_UNSETTLED - mark.unsettled.len() as i64 {
+            if unsettled > MAX_UNSETTLED - state.unsettled.len() as i64 {
                 return None;
             }
-            let end = mark.next.checked_add(unsettled)?;
-            mark.unsettled.extend(mark.next..end);
-            mark.next = end.checked_add(bits.read_gamma().unwrap_or(0))?;
+            let end = state.next.checked_add(unsettled)?;
+            state.unsettled.extend(state.next..end);
+            state.next = end.checked_add(bits.read_gamma().unwrap_or(0))?;
         }
         for (progress, steps) in progress {
             let mut at = offset;
             for step in steps {
                 at = at.checked_add(step)?;
-                if mark.unsettled.contains(&at) {
-                    mark.progress.insert(at, progress.clone());
+                if state.unsettled.contains(&at) {
+                    state.progress.insert(at, progress.clone());
                 }
             }
         }
-        Some(mark)
+        Some(state)
     }
 }
 
@@ -196,7 +233,8 @@ struct Bits {
 }
 
 impl Bits {
-    /// As many zeros as `number` has digits after its first, and then its digits. Zero adds nothing.
+    /// Appends a zero for each binary digit of `number` after its first, and then its digits. The
+    /// number zero appends nothing.
     fn push_gamma(&mut self, number: i64) {
         let Some(highest) = number.checked_ilog2() else { return };
         self.position += highest as usize;

@@ -2,7 +2,7 @@
 //!
 //! All responders of a subject must be in one group, whatever their service, so that a call runs
 //! once. A group for each subject would take too many clients. So the first service to serve a
-//! subject is its home, and any other joins that service's group.
+//! subject becomes its owner, and any other joins the owner's group.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -11,10 +11,10 @@ use postroad_core::{Result, SmolStr, Subject};
 use rdkafka::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::{broker::Broker, names::Place, scan::Scan, wire::Record};
+use crate::{broker::Broker, names::Place, record::Record, scan::Scan};
 
-/// The home of each subject.
-pub(crate) type Homes = BTreeMap<Subject, SmolStr>;
+/// The owner of each subject.
+pub(crate) type Owners = BTreeMap<Subject, SmolStr>;
 
 #[derive(Serialize, Deserialize)]
 struct Claim {
@@ -22,25 +22,26 @@ struct Claim {
     service: SmolStr,
 }
 
-/// The homes of these subjects. One that has none gets the `proposed`, unless another replica's
-/// proposal reaches the broker first.
-pub(crate) async fn agree(broker: &Arc<Broker>, proposed: &Homes) -> Result<Homes> {
-    // In a fleet each service has a group of its own, as Asena's do.
-    if proposed.is_empty() || broker.wire.asena.is_some() {
+/// Finds the owners of these subjects. One that has none gets the `proposed` owner, unless another
+/// replica's proposal reaches the broker first.
+pub(crate) async fn agree(broker: &Arc<Broker>, proposed: &Owners) -> Result<Owners> {
+    if proposed.is_empty() || !broker.format.shares_request_groups() {
         return Ok(proposed.clone());
     }
     let mut log = broker.unblock(|broker| Log::open(broker)).await?;
     loop {
         log = broker.unblock(|broker| log.read_on(broker)).await?;
-        let (known, homeless): (Vec<_>, Vec<_>) =
-            proposed.iter().partition(|(subject, _)| log.homes.contains_key(*subject));
-        if homeless.is_empty() {
-            return Ok(known.iter().filter_map(|(own, _)| log.homes.remove_entry(*own)).collect());
+        let (known, unowned): (Vec<_>, Vec<_>) =
+            proposed.iter().partition(|(subject, _)| log.owners.contains_key(*subject));
+        if unowned.is_empty() {
+            return Ok(known.iter().filter_map(|(own, _)| log.owners.remove_entry(*own)).collect());
         }
-        let claims = homeless.into_iter().map(|(subject, service)| {
+        let claims = unowned.into_iter().map(|(subject, service)| {
             let claim = serde_json::to_vec(&Claim { v: 1, service: service.clone() });
-            broker
-                .write(Place::Homes, Record::entry(subject.to_string(), claim.ok().map(Into::into)))
+            broker.write(
+                Place::RequestOwners,
+                Record::entry(subject.to_string(), claim.ok().map(Into::into)),
+            )
         });
         try_join_all(claims).await?;
     }
@@ -49,21 +50,21 @@ pub(crate) async fn agree(broker: &Arc<Broker>, proposed: &Homes) -> Result<Home
 /// The topic of claims, as far as it has been read.
 struct Log {
     scan: Scan,
-    homes: Homes,
+    owners: Owners,
 }
 
 impl Log {
     fn open(broker: &Broker) -> Result<Self> {
-        broker.ensure(&[Place::Homes])?;
-        let scan = Scan::new(broker, &broker.wire.names.topic(&Place::Homes))?;
-        Ok(Self { scan, homes: Homes::new() })
+        broker.ensure(&[Place::RequestOwners])?;
+        let scan = Scan::new(broker, &broker.format.topic(&Place::RequestOwners))?;
+        Ok(Self { scan, owners: Owners::new() })
     }
 
     fn read_on(mut self, broker: &Broker) -> Result<Self> {
         let end = self.scan.end(broker)?;
         if end < self.scan.position() {
             return Err(crate::client::unavailable(
-                "read the subjects' homes",
+                "read the subjects' owners",
                 "their topic is new",
             ));
         }
@@ -71,7 +72,7 @@ impl Log {
             let subject = record.key().and_then(|key| str::from_utf8(key).ok()?.parse().ok());
             let claim = record.payload().and_then(|json| serde_json::from_slice(json).ok());
             if let (Some(subject), Some(Claim { service, .. })) = (subject, claim) {
-                self.homes.entry(subject).or_insert(service);
+                self.owners.entry(subject).or_insert(service);
             }
         }
         Ok(self)

@@ -2,18 +2,18 @@
 
 use std::collections::VecDeque;
 
-use crate::wire::Incoming;
+use crate::record::Incoming;
 
-/// What an empty stash may keep room for. A member can have thousands.
+/// What an empty buffer may keep room for. A member can have thousands of them.
 const KEPT_CAPACITY: usize = 4;
 
 #[derive(Default)]
-pub(super) struct Stash {
+pub(super) struct Prefetch {
     records: VecDeque<(i64, Incoming)>,
     bytes: usize,
 }
 
-impl Stash {
+impl Prefetch {
     pub fn len(&self) -> usize {
         self.records.len()
     }
@@ -41,7 +41,7 @@ impl Stash {
         Some(incoming)
     }
 
-    /// Gives up the memory of a stash that is empty.
+    /// Gives up the memory of a buffer that is empty.
     pub fn shrink(&mut self) {
         if self.is_empty() {
             self.records.shrink_to(KEPT_CAPACITY);

@@ -23,7 +23,7 @@ const IDLE: Duration = Duration::from_secs(60);
 
 /// Looks into a reader's errors on a thread of its own, which ends when this is dropped. A node
 /// that hangs thus holds up no partition on another node.
-pub(crate) struct Pulse(Arc<Shared>);
+pub(crate) struct ReaderHealth(Arc<Shared>);
 
 struct Shared {
     reader: Arc<Detached<Consumer>>,
@@ -32,7 +32,7 @@ struct Shared {
     ended: CancellationToken,
 }
 
-impl Pulse {
+impl ReaderHealth {
     /// `timeout` is the one that `reader` was made with. Another thread must poll the reader.
     pub fn start(
         broker: &Arc<Broker>,
@@ -40,8 +40,12 @@ impl Pulse {
         reader: &Arc<Detached<Consumer>>,
         timeout: Duration,
     ) -> Result<Self> {
-        let (partitions, failure, ended) = Default::default();
-        let shared = Arc::new(Shared { reader: Arc::clone(reader), partitions, failure, ended });
+        let shared = Arc::new(Shared {
+            reader: Arc::clone(reader),
+            partitions: Mutex::default(),
+            failure: Mutex::default(),
+            ended: CancellationToken::new(),
+        });
         let checker = Checker {
             broker: Arc::clone(broker),
             shared: Arc::clone(&shared),
@@ -49,7 +53,7 @@ impl Pulse {
             timed_out_at: None,
         };
         let vital = broker.vitals.register(name);
-        broker.spawn_thread("kafka-pulse", move || checker.run(vital))?;
+        broker.spawn_thread("kafka-health", move || checker.run(vital))?;
         Ok(Self(shared))
     }
 
@@ -65,10 +69,10 @@ impl Pulse {
     }
 }
 
-impl Drop for Pulse {
+impl Drop for ReaderHealth {
     fn drop(&mut self) {
         self.0.ended.cancel();
-        self.0.reader.context().on_trouble.ring();
+        self.0.reader.context().on_trouble.wake();
     }
 }
 
@@ -137,7 +141,7 @@ impl Checker {
     /// A client that has lost every broker forgets the leaders too, and fetches nothing until it
     /// hears of them.
     fn refresh_leaders(&self, topics: BTreeSet<&SmolStr>) -> Result<()> {
-        let ping = self.broker.wire.names.ping();
+        let ping = self.broker.format.names().ping();
         // rdkafka asks about one topic, or about all.
         let only =
             (topics.len() <= 1).then(|| topics.first().map_or(&*ping, |topic| topic.as_str()));
