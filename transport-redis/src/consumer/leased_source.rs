@@ -12,6 +12,7 @@ use super::{
     stream::{LeasedStream, Source},
 };
 use crate::{
+    names::Topic,
     script::{Call, results},
     upkeep::expiry,
 };
@@ -79,11 +80,13 @@ impl LeasedSource {
         {
             known_shards = state.upkeep.registry.current().topics.get(topic).copied().unwrap_or(0);
         }
+        let watched = if matches!(topic, Some(Topic::HandOver(..))) { known_shards } else { 0 };
         let call = Call::new("renew")
             .key("replicas", &keys.replicas(group))
             .key("owners", &keys.owners(group))
             .key("meta", &keys.meta())
             .keys("streams", self.source.stream_keys())
+            .keys("watched_shards", Vec::from_iter((0..watched).map(|n| keys.shard(n, watched))))
             .text("consumer", state.consumer_name(ReaderKind::of(&self.source)))
             .text("group", &**group)
             .number("lease", state.shared.identity.settings.lease.as_millis())

@@ -39,7 +39,7 @@ impl LeaseManager {
 
     /// The state of the shard whose drain is furthest along.
     pub fn drain(&self) -> Drain {
-        self.sources.iter().map(|leased| leased.shards.drain()).max().unwrap_or_default()
+        self.sources.iter().map(|leased| leased.shards.drain(&self.state)).max().unwrap_or_default()
     }
 
     pub fn revoke_overdue_shards(&self) {

@@ -8,6 +8,7 @@
 //! - the acknowledger tells Redis what the engine has settled.
 
 mod acks;
+mod affinity;
 mod heartbeat;
 mod leased_source;
 mod leases;
@@ -37,13 +38,14 @@ pub(crate) use stream::{Arrival, DELIVERIES_AT_ONCE, EntryFormat, LeasedStream, 
 
 use crate::{
     names::{Topic, TopicKeys},
-    registry::{self, Records},
+    registry::{self, Records, Routes},
     script::Call,
     shared::Shared,
     slot::Slot,
     upkeep::Upkeep,
     writer::Writers,
 };
+use affinity::Affinity;
 use heartbeat::Heartbeat;
 use slot_consumer::SlotConsumer;
 use slot_state::SlotState;
@@ -55,6 +57,7 @@ pub(crate) struct Consumer {
     feed: Feed,
     plan: ReadPlan,
     heartbeat: Heartbeat,
+    affinity: Arc<Affinity>,
     slots: Mutex<HashMap<Slot, Arc<SlotConsumer>>>,
     /// The topics that a slot's consumer has been given.
     topics: Mutex<BTreeSet<Topic>>,
@@ -75,6 +78,7 @@ impl Consumer {
             wanted,
             feed,
             plan,
+            affinity: Arc::default(),
             slots: Mutex::default(),
             topics: Mutex::default(),
         }
@@ -130,6 +134,7 @@ impl Consumer {
         for topic in self.wanted_topics(records) {
             let is_new = self.topics.lock().insert(topic.clone());
             if is_new {
+                self.affinity.add(&topic);
                 self.add_source((self.plan.source_of)(topic));
             }
         }
@@ -163,7 +168,28 @@ impl Consumer {
         if !was_listed || !recorded.is_some_and(has_all) {
             self.upkeep.registry.record_subscriptions(&self.wanted.events).await?;
         }
-        self.discover(records).await
+        self.discover(records).await?;
+        self.find_mixed_patterns(records).await
+    }
+
+    /// Finds out which of the hand-overs with shards some running replica does not read.
+    async fn find_mixed_patterns(&self, records: &Records) -> Result<()> {
+        let service = &self.upkeep.shared.identity.service;
+        let has_shards = |pattern: &&Pattern| {
+            let hand_over = Topic::HandOver(service.clone(), (*pattern).clone());
+            records.topics.get(&hand_over).is_some_and(|&shards| shards > 0)
+        };
+        let mut mixed: BTreeSet<_> =
+            self.wanted.events.iter().filter(has_shards).cloned().collect();
+        if !mixed.is_empty() {
+            let running = registry::running_replicas(&self.upkeep.shared, service, &[]).await?;
+            let of_each = Vec::from_iter(running.values().map(|json| Routes::with_affinity(json)));
+            mixed.retain(|pattern| of_each.iter().any(|patterns| !patterns.contains(pattern)));
+        }
+        if self.affinity.set_mixed(mixed) {
+            self.slots().iter().for_each(|slot| slot.renew_soon());
+        }
+        Ok(())
     }
 
     fn add_source(&self, source: Source) {
@@ -173,6 +199,7 @@ impl Consumer {
             Arc::new(SlotConsumer::new(SlotState::new(
                 Arc::clone(&self.upkeep),
                 Arc::clone(&self.writers),
+                Arc::clone(&self.affinity),
                 slot,
                 self.feed.clone(),
                 &self.plan,

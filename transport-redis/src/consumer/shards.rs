@@ -1,7 +1,8 @@
 //! Sharing a topic's shards among a service's replicas.
 //!
 //! No replica decides for another. Each works out its own quota from the same list of replicas. It
-//! drains and gives up what is over the quota, and takes free shards up to it.
+//! drains and gives up what is over the quota, and takes free shards up to it. While events are set
+//! aside, their [`Placement`] may say which shards those are.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,10 +16,12 @@ use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
 use super::{
+    affinity::{Affinity, Placement},
     slot_state::{ReaderKind, SlotState},
     stream::{LeasedStream, Source},
 };
 use crate::{
+    names::Topic,
     script::{Call, results},
     slot::shard_of,
 };
@@ -32,6 +35,8 @@ results! {
         staying: BTreeSet<String>,
         /// The shards that have a live owner.
         owners: HashMap<u16, String>,
+        /// Whether a hand-over's shards have unsettled events.
+        has_backlog: bool,
     }
 }
 
@@ -87,11 +92,34 @@ struct OwnedShard {
 }
 
 impl OwnedShard {
-    fn drain(&self) -> Drain {
-        match self.recalled_at {
-            None => Drain::NotRecalled,
-            Some(_) if self.stream.is_idle() => Drain::Drained,
-            Some(_) => Drain::Draining,
+    /// A shard has drained once the set-aside events of its keys have stopped running too.
+    fn drain(&self, affinity: &Affinity, shard: u16, of: u16) -> Drain {
+        if self.recalled_at.is_none() {
+            return Drain::NotRecalled;
+        }
+        let topic = self.stream.source.topic.as_ref();
+        let is_alone = topic.is_none_or(|topic| affinity.recall_followers(topic, shard, of));
+        if is_alone && self.stream.is_idle() { Drain::Drained } else { Drain::Draining }
+    }
+}
+
+/// The shards that this replica is to have.
+enum Share {
+    /// It may keep or take so many more.
+    Any(usize),
+    Only(BTreeSet<u16>),
+}
+
+impl Share {
+    /// Whether the shard fits in the share. It then counts against it.
+    fn admit(&mut self, shard: u16) -> bool {
+        match self {
+            Self::Any(0) => false,
+            Self::Any(room) => {
+                *room -= 1;
+                true
+            }
+            Self::Only(shards) => shards.contains(&shard),
         }
     }
 }
@@ -110,8 +138,9 @@ impl Shards {
     }
 
     /// The state of the shard whose drain is furthest along.
-    pub fn drain(&self) -> Drain {
-        self.owned.values().map(OwnedShard::drain).max().unwrap_or_default()
+    pub fn drain(&self, state: &SlotState) -> Drain {
+        let drains = self.owned.iter().map(|(&n, own)| own.drain(&state.affinity, n, self.count));
+        drains.max().unwrap_or_default()
     }
 
     /// Cancels the handlers that have outlasted the drain of a recalled shard.
@@ -137,11 +166,15 @@ impl Shards {
         let me = state.shared.identity.replica.as_str();
         self.extend_leases(state, ownership, until);
         self.watch_for_unowned(state, ownership);
-        let mut room = self.quota(me, source, ownership);
-        for owned in self.owned.values_mut().filter(|owned| owned.recalled_at.is_none()) {
-            if room > 0 {
-                room -= 1;
-            } else {
+        if let Some(topic) = &source.topic
+            && state.affinity.update(topic, ownership.count, ownership.has_backlog)
+        {
+            // The shards of other topics may have to move, in every replica.
+            state.upkeep.registry.notify_siblings_soon();
+        }
+        let mut share = self.share(state, source, ownership);
+        for (&shard, owned) in self.owned.iter_mut().filter(|(_, own)| own.recalled_at.is_none()) {
+            if owned.stream.lease().is_recalled() || !share.admit(shard) {
                 owned.recalled_at = Some(Instant::now());
                 owned.stream.lease().recall();
             }
@@ -151,7 +184,7 @@ impl Shards {
         let group = state.group(ReaderKind::Shards, &state.consumer_name(ReaderKind::Shards));
         let mut moves = Vec::new();
         for (&shard, owned) in &self.owned {
-            match owned.drain() {
+            match owned.drain(&state.affinity, shard, self.count) {
                 Drain::Drained => moves.push(Move::GiveUp(shard)),
                 Drain::NotRecalled if owned.stream.pending.group() != group => {
                     moves.push(Move::Take(shard));
@@ -166,8 +199,7 @@ impl Shards {
             if self.owned.contains_key(&shard) || owner.is_some_and(|owner| owner != me) {
                 continue;
             }
-            if room > 0 {
-                room -= 1;
+            if share.admit(shard) {
                 moves.push(Move::Take(shard));
             } else if owner.is_some() {
                 // Redis has the shard as ours, though we do not read it.
@@ -196,15 +228,32 @@ impl Shards {
         }
     }
 
-    /// How many shards this replica is to have, from now on.
-    fn quota(&self, me: &str, source: &Source, ownership: &ShardOwnership) -> usize {
-        if !ownership.staying.contains(me) {
-            0
-        } else if self.left_unowned_by == ownership.staying {
-            usize::from(ownership.count).div_ceil(ownership.staying.len())
-        } else {
-            fair_share(me, source, ownership)
+    /// The shards that this replica is to have, from now on.
+    fn share(&self, state: &SlotState, source: &Source, ownership: &ShardOwnership) -> Share {
+        let me = state.shared.identity.replica.as_str();
+        let ShardOwnership { count, staying, owners, .. } = ownership;
+        let rank = staying.iter().position(|replica| replica == me);
+        let Some((rank, topic)) = rank.zip(source.topic.as_ref()) else { return Share::Any(0) };
+        match state.affinity.placement(topic) {
+            Placement::WithOrigins(shards) => Share::Only(shards),
+            Placement::ByClass(classes) => {
+                // A replica that cannot reach the hand-over's slot may not place by class.
+                let is_overdue = self.has_long_had_unowned(state);
+                let is_ours = |shard: &u16| {
+                    usize::from(shard % classes) % staying.len() == rank
+                        || (is_overdue && !owners.contains_key(shard))
+                };
+                Share::Only((0..*count).filter(is_ours).collect())
+            }
+            Placement::Free if self.left_unowned_by == *staying => {
+                Share::Any(usize::from(*count).div_ceil(staying.len()))
+            }
+            Placement::Free => Share::Any(fair_share(me, source, ownership)),
         }
+    }
+
+    fn has_long_had_unowned(&self, state: &SlotState) -> bool {
+        self.unowned.as_ref().is_some_and(|(since, _)| since.elapsed() > state.renewal_interval)
     }
 
     /// Replicas of release 0.1.0 share the remainder in another way, so beside them a shard can be
@@ -215,8 +264,8 @@ impl Shards {
             return;
         }
         match &self.unowned {
-            Some((since, replicas)) if *replicas == ownership.staying => {
-                if since.elapsed() > state.renewal_interval {
+            Some((_, replicas)) if *replicas == ownership.staying => {
+                if self.has_long_had_unowned(state) {
                     self.left_unowned_by.clone_from(replicas);
                 }
             }
@@ -285,6 +334,11 @@ impl Shards {
                 stream.pending.has_unclaimed.store(step.has_pending, SeqCst);
                 stream.has_backlog.store(step.has_unread, SeqCst);
                 stream.pending.set_group(state.group(ReaderKind::Shards, consumer));
+                let take = |topic: &Topic| state.affinity.take(topic, shard, stream);
+                if source.topic.as_ref().is_some_and(take) {
+                    // This also brings our own next renewal forward, in every slot.
+                    state.upkeep.registry.notify_siblings_soon();
+                }
             }
             Move::GiveUp(_) => {
                 if let Some(owned) = self.owned.remove(&shard) {

@@ -20,6 +20,7 @@ use tokio::{
 
 use super::{
     acks::Acknowledger,
+    affinity::Affinity,
     plan::ReadPlan,
     stream::{LeasedStream, Source},
 };
@@ -59,6 +60,7 @@ pub(super) struct SlotState {
     pub slot: Slot,
     pub feed: Feed,
     pub acks: Arc<Acknowledger>,
+    pub affinity: Arc<Affinity>,
     /// The clock of the slot's server.
     pub clock: BrokerClock,
     pub renewal_interval: Duration,
@@ -77,6 +79,7 @@ impl SlotState {
     pub fn new(
         upkeep: Arc<Upkeep>,
         writers: Arc<Writers>,
+        affinity: Arc<Affinity>,
         slot: Slot,
         feed: Feed,
         plan: &ReadPlan,
@@ -84,6 +87,7 @@ impl SlotState {
         Self {
             shared: Arc::clone(&upkeep.shared),
             acks: Arc::new(Acknowledger::new(Arc::clone(&upkeep), slot)),
+            affinity,
             upkeep,
             slot,
             feed,

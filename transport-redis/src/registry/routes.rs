@@ -41,22 +41,31 @@ pub(crate) struct Routes {
     requests: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     stalls: Vec<Stall>,
+    /// Whether it reads a hand-over's shards only beside those that their events came from.
+    affinity: bool,
 }
 
 impl Routes {
     pub fn to_json(wanted: &Subscriptions, stalls: Vec<Stall>) -> String {
         let events = wanted.events.iter().map(Pattern::to_string).collect();
         let requests = wanted.requests.iter().map(Subject::to_string).collect();
-        serde_json::to_string(&Self { events, requests, stalls }).unwrap_or_default()
+        serde_json::to_string(&Self { events, requests, stalls, affinity: true })
+            .unwrap_or_default()
     }
 
     pub fn from_json(json: &str) -> (Subscriptions, Vec<Stall>) {
-        let Self { events, requests, stalls } = serde_json::from_str(json).unwrap_or_default();
+        let Self { events, requests, stalls, .. } = serde_json::from_str(json).unwrap_or_default();
         let wanted = Subscriptions::new(
             events.iter().filter_map(|text| text.parse().ok()).collect(),
             requests.iter().filter_map(|text| text.parse().ok()).collect(),
         );
         (wanted, stalls)
+    }
+
+    /// The patterns whose set-aside events the replica keeps with the other events of their keys.
+    pub fn with_affinity(json: &str) -> Vec<Pattern> {
+        let Self { events, affinity, .. } = serde_json::from_str(json).unwrap_or_default();
+        events.iter().filter(|_| affinity).filter_map(|text| text.parse().ok()).collect()
     }
 }
 

@@ -49,6 +49,20 @@ function group_rules.leased.min_idle()
   return 0
 end
 
+-- Whether any of the streams has an entry that the service has yet to read or to settle.
+local function has_backlog(streams, service)
+  for _, stream in ipairs(streams) do
+    if call('XLEN', stream) > 0 then
+      local groups = groups_of_service(stream, service)
+      for _, group in ipairs(groups) do
+        if group.pending > 0 then return true end
+      end
+      if #call('XRANGE', stream, '(' .. position_of(groups), '+', 'COUNT', 1) > 0 then return true end
+    end
+  end
+  return false
+end
+
 -- Renews a replica's lease on a source, and reports what it must know of the streams and shards.
 function ops.renew(keys, args)
   local rules = group_rules[args.rules or 'leased']
@@ -93,7 +107,12 @@ function ops.renew(keys, args)
     is_unfinished = is_unfinished,
     written = written or 0,
     unclaimed = unclaimed,
-    ownership = named { count = shards or 0, staying = staying, owners = named(owners) },
+    ownership = named {
+      count = shards or 0,
+      staying = staying,
+      owners = named(owners),
+      has_backlog = has_backlog(keys.watched_shards, args.group),
+    },
   }
 end
 

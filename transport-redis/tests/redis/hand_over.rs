@@ -1,6 +1,12 @@
 //! Events for a pattern that no running replica has.
 
-use postroad::{Admin, App, Counter, Pattern, Router};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use postroad::{Admin, App, Context, Counter, Json, Pattern, Router};
 use postroad_testbed::{Redis, eventually, eventually_async};
 
 use crate::shop::{Handled, backlog, counted, entries, padded, place, placed, service};
@@ -57,4 +63,91 @@ async fn they_are_bounded_like_events_that_no_service_subscribes_to() {
         || (300..=301).contains(&(kept() + counted(&old, Counter::UnsubscribedTrimmed)));
     eventually("the oldest to be trimmed", || kept() < 290 && all_counted()).await;
     assert!(kept() >= 268, "only {} were kept", kept());
+}
+
+/// Which replicas run each key now, and which ever ran an event.
+#[derive(Default)]
+struct Runs {
+    running: BTreeMap<String, usize>,
+    overlaps: usize,
+    replicas: BTreeSet<usize>,
+    finished: BTreeSet<(String, u32)>,
+}
+
+/// Sets events of `subjects` aside, and starts three replicas with `pattern` while more are emitted.
+/// The senders ask for 16 shards, and the service for `shards`.
+async fn roll_forward(pattern: &str, subjects: &[(&str, Option<&str>)], shards: u16) {
+    const KEYS: u32 = 12;
+    let (redis, handled) = (Redis::start(), Handled::default());
+    let url = format!("{}?shards={shards}", redis.url());
+    let web = service("web", &redis.url()).start().await.unwrap();
+    let emit = async |numbers: std::ops::Range<u32>| {
+        let client = web.client();
+        let mut events = Vec::new();
+        for (number, key) in numbers.flat_map(|n| (0..KEYS).map(move |key| (n, key))) {
+            for &(subject, target) in subjects {
+                let client = target.map_or(client.clone(), |target| client.to(target));
+                // Events sent with `to` keep order only among themselves.
+                events.push(client.emit(subject, &number).key(format!("{target:?}{key}")));
+            }
+        }
+        client.emit_all(events).await.unwrap();
+    };
+    replica(&redis, pattern, &handled).await.shutdown().await.unwrap();
+    let routes = Router::new().event("*.placed", placed).with_state(handled);
+    let old = service("shop", &url).routes(routes).start().await.unwrap();
+    emit(0..40).await;
+    let each_number = KEYS as usize * subjects.len();
+    let set_aside = || counted(&old, Counter::EventsHandedOver) == 40 * each_number as u64;
+    eventually("the hand-overs", set_aside).await;
+    old.shutdown().await.unwrap();
+
+    let (runs, mut replicas) = (Arc::<Mutex<Runs>>::default(), Vec::new());
+    for replica in 0..3 {
+        let runs = Arc::clone(&runs);
+        let handler = async move |context: Context, Json(number): Json<u32>| {
+            let key = format!("{} {:?}", context.subject(), context.key());
+            {
+                let mut runs = runs.lock().unwrap();
+                runs.overlaps += usize::from(runs.running.insert(key.clone(), replica).is_some());
+                runs.replicas.insert(replica);
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            let mut runs = runs.lock().unwrap();
+            runs.running.remove(&key);
+            runs.finished.insert((key, number));
+        };
+        // With such a lease no shard can be left to the next renewal.
+        let app = service("shop", &url).lease(Duration::from_secs(3600));
+        replicas.push(app.routes(Router::new().event(pattern, handler)).start().await.unwrap());
+    }
+    // The events trickle in, so that some come before the shards have moved and some after.
+    let mut pace = tokio::time::interval(Duration::from_millis(50));
+    for number in 40..70 {
+        pace.tick().await;
+        emit(number..number + 1).await;
+    }
+    let all_finished = || runs.lock().unwrap().finished.len() == 70 * each_number;
+    eventually("all to be handled", all_finished).await;
+    let runs = runs.lock().unwrap();
+    assert_eq!(runs.overlaps, 0, "a key ran in two replicas at once");
+    assert!(runs.replicas.len() > 1 || shards % 2 == 1, "one replica did all the work");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_key_runs_in_one_replica_after_a_roll_forward() {
+    roll_forward("order.paid", &[("order.paid", None)], 16).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn so_does_a_key_of_a_hand_over_that_has_several_sources() {
+    let subjects = [("order.paid", None), ("bill.paid", None), ("order.paid", Some("shop"))];
+    roll_forward("*.paid", &subjects, 16).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn so_does_a_key_of_a_hand_over_that_has_another_shard_count() {
+    for shards in [12, 5] {
+        roll_forward("order.paid", &[("order.paid", None)], shards).await;
+    }
 }
