@@ -77,11 +77,10 @@ impl Members {
         let is_whole_service = pattern.is_none();
         let may_be_hidden = may_hide_idle_replica(shared, service, topic).await?;
         if is_whole_service && may_be_hidden {
-            let keys = shared.keys.topic(topic);
+            let (stream, group) = (quoted(shared.keys.topic(topic).stream()), quoted(service));
             let why = format_args!(
                 "a TypeScript replica of {service} may be running, since Redis before 7.2 does not show an \
-                 idle one: if you are sure that none is, run XGROUP DESTROY {} {service} first",
-                keys.stream()
+                 idle one: if you are sure that none is, first run XGROUP DESTROY {stream} {group}"
             );
             return Err(Error::new(ErrorKind::Unsupported, why));
         }
@@ -120,4 +119,16 @@ async fn may_hide_idle_replica(shared: &Shared, service: &str, topic: &Topic) ->
     let info = shared.servers.query(keys.stream(), command!("INFO", "server")).await;
     let is_old = info.map_or(true, |info| server_check::is_older_than(&info, 7, 2));
     Ok(is_old && group_names(shared, topic).await?.iter().any(|group| group == service))
+}
+
+/// One word for a shell, and for the prompt of `redis-cli`.
+fn quoted(word: &str) -> String {
+    let mut quoted = String::from('"');
+    for character in word.chars() {
+        if matches!(character, '"' | '\\' | '$' | '`') {
+            quoted.push('\\');
+        }
+        quoted.push(character);
+    }
+    quoted + "\""
 }

@@ -94,14 +94,20 @@ impl Fleet {
         let info = self.redis.cli(["INFO", "server"]);
         if ["redis_version:6.", "redis_version:7.0."].iter().any(|old| info.contains(old)) {
             let error = admin.remove_service(service).await.unwrap_err();
-            assert!(
-                error.message().contains(&format!("XGROUP DESTROY {stream} {service}")),
-                "{error}"
-            );
-            assert_eq!(self.run::<u8>("XGROUP", ("DESTROY", stream, service)), 1);
+            let advice = error.message().find("XGROUP DESTROY").expect("there is advice");
+            self.type_into_cli(&error.message()[advice..]);
         } else {
             admin.remove_service(service).await.unwrap();
         }
+        let groups = self.redis.cli(["XINFO", "GROUPS", stream]);
+        assert!(!groups.lines().any(|line| line == service), "{service} still has its group");
+    }
+
+    /// Redis splits an inline command by the same rules as the prompt of `redis-cli`.
+    fn type_into_cli(&self, line: &str) {
+        let mut connection = self.connection();
+        connection.send_packed_command(format!("{line}\r\n").as_bytes()).unwrap();
+        assert_eq!(connection.recv_response().unwrap(), redis::Value::Int(1), "{line}");
     }
 
     fn app(&self, service: &str) -> AppBuilder {

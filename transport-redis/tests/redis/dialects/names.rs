@@ -67,6 +67,17 @@ async fn a_service_of_any_name_has_a_status_and_hands_events_over() {
 }
 
 #[tokio::test]
+async fn the_advice_to_destroy_a_group_can_be_pasted() {
+    let fleet = Fleet::bunsane();
+    let web = fleet.sender("web").await;
+    for name in NAMES.into_iter().chain(["Joe's \"shop\"", r"a\b $HOME"]) {
+        let inbox = format!("remote:{name}");
+        fleet.create_group(&inbox, name);
+        fleet.remove_idle_service(&Admin::new(&web.client()), &inbox, name).await;
+    }
+}
+
+#[tokio::test]
 async fn the_rule_for_names_is_each_transports_own() {
     let fleet = Fleet::bunsane();
     for name in ["*", "two\nlines", &"x".repeat(256)] {
