@@ -65,8 +65,8 @@ impl Dialect {
         Self { secret: Some(secret.as_ref().to_vec()).filter(|key| !key.is_empty()), ..self }
     }
 
-    /// Whether a replica in a BunSane fleet starts an event only once the one before it has finished
-    /// or failed, as BunSane does before 0.7. With `false` events run at once. Default: `true`.
+    /// Whether a replica in a BunSane fleet starts an event only once the one before it has succeeded
+    /// or become a dead letter. With `false` events run at once. Default: `true`.
     pub fn in_order(self, in_order: bool) -> Self {
         Self { in_order: Some(in_order), ..self }
     }

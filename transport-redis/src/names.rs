@@ -186,8 +186,12 @@ impl Namespace {
 
     /// The keys that the request streams of the subject's first segment share.
     pub fn calls(&self, subject: &Subject) -> TopicKeys {
-        let base = format!("{self}:calls:{{{}}}", escaped(subject.first_segment()));
-        TopicKeys { base, stream: None }
+        self.calls_of(subject.first_segment())
+    }
+
+    /// The keys that the request streams of a first segment, or of a BunSane app, share.
+    pub fn calls_of(&self, name: &str) -> TopicKeys {
+        TopicKeys { base: format!("{self}:calls:{{{}}}", escaped(name)), stream: None }
     }
 
     /// Whether `key` is a request stream, a reply stream or a record beside them, in this namespace.

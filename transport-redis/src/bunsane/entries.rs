@@ -1,4 +1,4 @@
-//! Reading an app's inbox and our hand-overs.
+//! Reading an app's inbox, our hand-overs, and the calls that we moved ahead.
 
 use std::sync::Arc;
 
@@ -7,6 +7,7 @@ use postroad_core::{
     Envelope, MessageId, Result, SmolStr,
     transport::{DeadLetter, Feed, Lane, Reply, Room},
 };
+use tokio::sync::watch;
 
 use super::{
     codec::{Codec, LETTERS},
@@ -36,7 +37,7 @@ pub(super) struct BunSaneEntries {
     pub feed: Feed,
     /// If events are handled one at a time, they go here and not to their lane.
     pub in_order: Option<InOrder>,
-    /// It is `None` for a hand-over, which has only events, and only our replicas in its group.
+    /// It is `None` for the streams of our own, which have only our replicas in their groups.
     pub inbox: Option<Inbox>,
 }
 
@@ -45,6 +46,8 @@ pub(super) struct Inbox {
     pub claim_idle: ClaimIdle,
     pub request_lanes: Vec<Lane>,
     pub has_event_handlers: bool,
+    /// Tells the mover of calls whether the inbox waits for room.
+    pub is_waiting: watch::Sender<bool>,
 }
 
 #[async_trait]
@@ -88,14 +91,22 @@ impl EntryFormat for BunSaneEntries {
     }
 
     fn room(&self, stream: &LeasedStream, events_room: Option<Room>) -> Option<Room> {
-        let events_room = match &self.in_order {
-            Some(in_order) => events_room.and(in_order.room()),
-            None => events_room,
-        };
-        match &self.inbox {
+        let room = match &self.inbox {
             Some(inbox) if !inbox.request_lanes.is_empty() => inbox.room(stream, events_room),
             _ => events_room,
+        };
+        let Some(in_order) = &self.in_order else { return room };
+        // No events are read just to reach the calls behind them, since those are moved ahead.
+        let room = events_room.and(room.zip(in_order.room())).map(|(room, own)| room.min(own));
+        if let Some(Inbox { is_waiting, .. }) = &self.inbox {
+            let waits = room.is_none();
+            is_waiting.send_if_modified(|waited| std::mem::replace(waited, waits) != waits);
         }
+        room
+    }
+
+    fn keeps_order(&self) -> bool {
+        self.in_order.is_some()
     }
 
     fn most_small_entries(&self) -> usize {

@@ -1,8 +1,8 @@
 //! Handling events one at a time, as BunSane does before 0.7.
 //!
 //! The format has no keys, so the engine would run all events at once. Instead they queue here, and
-//! the engine gets the next one when the one before is settled or has failed. As in BunSane, a failed
-//! event does not hold up those behind it.
+//! the engine gets the next one when the one before is settled. Nothing earlier shows that all of an
+//! event's handlers have ended, and that no retry will run beside the next event.
 
 use std::sync::Arc;
 
@@ -129,19 +129,15 @@ impl Settle for Turn {
         self.settle(|receipt| receipt.release(progress));
     }
 
-    /// The engine saves the progress of an event only once a handler has failed on it.
     fn note(&self, tag: u64, progress: Progress) {
         self.settler.note(tag, progress);
-        self.ended.cancel();
     }
 
     async fn record(&self, tag: u64, progress: Progress) -> Result<()> {
         self.settler.record(tag, progress).await
     }
 
-    /// The next event does not wait for the letter, which Redis may refuse for long.
     async fn dead_letter(&self, tag: u64, letter: &DeadLetter) -> Result<()> {
-        self.ended.cancel();
         self.settler.dead_letter(tag, letter).await
     }
 }

@@ -4,6 +4,7 @@
 //! stream. Our hand-overs are in BunSane's format too, so that nothing reaches a handler without
 //! the check of its signature.
 
+mod calls_ahead;
 pub(crate) mod codec;
 mod entries;
 mod in_order;

@@ -1,6 +1,6 @@
 //! Sending and listening in a BunSane fleet.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
 use postroad_core::{
@@ -10,8 +10,10 @@ use postroad_core::{
         Subscriptions, TransportHealth,
     },
 };
+use tokio::sync::watch;
 
 use super::{
+    calls_ahead::{self, CallMover},
     codec::Codec,
     entries::{BunSaneEntries, Inbox},
     in_order::InOrder,
@@ -40,6 +42,8 @@ pub(crate) struct BunSaneTransport {
     dialect: Dialect,
     codec: Arc<Codec>,
     operations: BunSaneOperations,
+    /// The streams to which this replica moves calls.
+    call_streams: OnceLock<Vec<String>>,
 }
 
 impl BunSaneTransport {
@@ -48,7 +52,7 @@ impl BunSaneTransport {
         let codec = Arc::new(Codec::new(dialect.secret.as_deref()));
         let operations =
             BunSaneOperations::new(Arc::clone(&endpoint), Arc::clone(&codec), &dialect);
-        Self { endpoint, dialect, codec, operations }
+        Self { endpoint, dialect, codec, operations, call_streams: OnceLock::new() }
     }
 
     fn add_to_inbox(&self, event: Envelope, keeps_id: bool) -> Result<Confirmation> {
@@ -64,7 +68,7 @@ impl BunSaneTransport {
         writers.add_event(topic, event, encoding)
     }
 
-    /// Requests come in the inbox, so they have no sources of their own.
+    /// Requests come in the inbox. They have a source of their own only to pass events that go in order.
     fn read_plan(&self, shared: &Arc<Shared>, wanted: &Subscriptions, feed: &Feed) -> ReadPlan {
         let claim_idle = ClaimIdle(self.dialect.claim_idle);
         let lanes = wanted.requests.iter().filter_map(|subject| feed.requests(subject));
@@ -72,6 +76,7 @@ impl BunSaneTransport {
             claim_idle,
             request_lanes: lanes.cloned().collect(),
             has_event_handlers: !wanted.events.is_empty(),
+            is_waiting: watch::Sender::new(false),
         };
         let room_freed = Arc::default();
         let start_in_order = || InOrder::start(shared, feed.clone(), Arc::clone(&room_freed));
@@ -82,6 +87,21 @@ impl BunSaneTransport {
             in_order: self.dialect.in_order.unwrap_or(true).then(start_in_order),
             inbox: None,
         };
+        let mut requests = Vec::new();
+        if entries.in_order.is_some() && !wanted.requests.is_empty() {
+            let format = Arc::new(BunSaneEntries { in_order: None, ..entries.clone() });
+            let source = calls_ahead::source(shared, feed, &wanted.requests, format);
+            let streams = || source.stream_keys().into_iter().map(String::from).collect();
+            self.call_streams.get_or_init(streams);
+            requests.push(source);
+            let mover = CallMover {
+                shared: Arc::clone(shared),
+                codec: Arc::clone(&self.codec),
+                subjects: wanted.requests.clone(),
+                is_inbox_waiting: inbox.is_waiting.subscribe(),
+            };
+            mover.start(feed.clone());
+        }
         let source_of = move |topic| {
             let BunSaneEntries { shared, feed, .. } = &entries;
             if !matches!(topic, Topic::Inbox(_)) {
@@ -94,7 +114,7 @@ impl BunSaneTransport {
         ReadPlan {
             topics: Vec::new(),
             source_of: Box::new(source_of),
-            requests: Vec::new(),
+            requests,
             request_group: shared.identity.service.clone(),
             renew_within: claim_idle.renew_within(&shared.identity),
             room_freed,
@@ -157,7 +177,8 @@ impl MicroserviceTransport for BunSaneTransport {
         if let Some(connected) = self.endpoint.open() {
             let last_steps = async {
                 if connected.is_consuming() {
-                    hand_back(&connected.shared).await?;
+                    let call_streams = self.call_streams.get().map_or(&[][..], Vec::as_slice);
+                    hand_back(&connected.shared, call_streams).await?;
                 }
                 connected.delete_key(&self.codec.reply_address).await
             };
@@ -200,13 +221,14 @@ impl BrokerIds for BunSaneTransport {
 }
 
 /// BunSane never reads what is pending, so the last of our replicas makes what was released new again.
-async fn hand_back(shared: &Shared) -> Result<()> {
+async fn hand_back(shared: &Shared, call_streams: &[String]) -> Result<()> {
     let app = &shared.identity.service;
     let keys = shared.keys.topic(&Topic::Inbox(app.clone()));
     let call = Call::new("hand_back")
         .key("replicas", &keys.replicas(app))
         .key("progress", &keys.progress(app))
         .key("stream", keys.stream())
+        .keys("calls", call_streams)
         .text("group", &**app);
     run_until_finished(&shared.servers, shared.servers.slot(keys.stream()), vec![call.build()])
         .await

@@ -7,6 +7,7 @@ use redis::Cmd;
 use tokio::time::Instant;
 
 use super::{
+    predecessors::{Holders, Predecessors},
     shards::{ShardOwnership, Shards},
     slot_state::{ReaderKind, SlotState},
     stream::{LeasedStream, Source},
@@ -20,6 +21,7 @@ use crate::{
 pub(super) struct LeasedSource {
     pub source: Arc<Source>,
     pub shards: Shards,
+    pub predecessors: Predecessors,
     /// One for each of the source's streams, once the first renewal has succeeded.
     streams: Vec<Arc<LeasedStream>>,
     /// How many events were ever written to the topic, as Redis last said.
@@ -41,6 +43,7 @@ results! {
         written: u64,
         /// The indices of the streams that have entries to claim.
         unclaimed: Vec<usize>,
+        holders: Holders,
     }
 }
 
@@ -49,6 +52,7 @@ impl LeasedSource {
         Self {
             source: Arc::new(source),
             shards: Shards::default(),
+            predecessors: Predecessors::default(),
             streams: Vec::new(),
             written: 0,
         }
@@ -85,6 +89,7 @@ impl LeasedSource {
             .key("replicas", &keys.replicas(group))
             .key("owners", &keys.owners(group))
             .key("meta", &keys.meta())
+            .key("progress", &keys.progress(group))
             .keys("streams", self.source.stream_keys())
             .keys("watched_shards", Vec::from_iter((0..watched).map(|n| keys.shard(n, watched))))
             .text("consumer", state.consumer_name(ReaderKind::of(&self.source)))
@@ -110,6 +115,12 @@ impl LeasedSource {
         self.extend_leases(state, until);
         for stream in renewal.unclaimed.iter().filter_map(|&index| self.streams.get(index)) {
             stream.pending.has_unclaimed.store(true, SeqCst);
+        }
+        if self.source.format.keeps_order() {
+            self.predecessors.observe(&renewal.holders);
+            for stream in &self.streams {
+                stream.awaits_predecessor.store(self.predecessors.are_awaited(), SeqCst);
+            }
         }
         self.all_streams().for_each(|(_, stream)| stream.pending.save_partly_done());
     }
@@ -142,7 +153,9 @@ impl LeasedSource {
         }
         if self.streams.is_empty() {
             for (key, lane) in &source.streams {
-                self.streams.push(state.lease_stream(source, Arc::clone(key), lane.clone(), until));
+                let stream = state.lease_stream(source, Arc::clone(key), lane.clone(), until);
+                stream.claim_first_if_ordered();
+                self.streams.push(stream);
             }
         }
     }

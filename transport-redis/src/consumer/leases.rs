@@ -42,6 +42,10 @@ impl LeaseManager {
         self.sources.iter().map(|leased| leased.shards.drain(&self.state)).max().unwrap_or_default()
     }
 
+    pub fn awaits_predecessor(&self) -> bool {
+        !self.has_left && self.sources.iter().any(|leased| leased.predecessors.are_awaited())
+    }
+
     pub fn revoke_overdue_shards(&self) {
         self.sources.iter().for_each(|leased| leased.shards.revoke_overdue(&self.state));
     }

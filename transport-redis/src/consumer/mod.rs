@@ -14,6 +14,7 @@ mod leased_source;
 mod leases;
 mod pending;
 mod plan;
+mod predecessors;
 mod reader;
 mod selection;
 mod shards;

@@ -102,6 +102,7 @@ pub(super) async fn keep_reading(state: Arc<SlotState>, kind: ReaderKind) {
             if outcome.is_err() {
                 // The read may have run, or may yet, with nobody to see its entries.
                 state.next_epoch(kind);
+                current.iter().for_each(|stream| stream.claim_first_if_ordered());
                 reader.connection = None;
                 reader.selector = Selector::default();
                 reader.has_read = false;
@@ -136,7 +137,8 @@ impl Reader {
             let room = match self.kind {
                 ReaderKind::Requests => stream.lane.room(),
                 ReaderKind::Events | ReaderKind::Shards => {
-                    stream.source.format.room(stream, events_room)
+                    let wanted = events_room.filter(|_| !stream.awaits_predecessor.load(SeqCst));
+                    stream.source.format.room(stream, wanted)
                 }
             };
             let is_in_group = self.kind != ReaderKind::Shards || stream.pending.group() == group;

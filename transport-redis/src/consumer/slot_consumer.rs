@@ -21,6 +21,8 @@ use super::{
 
 /// How often a shard that was recalled is checked for having drained.
 const DRAIN_CHECK: Duration = Duration::from_millis(10);
+/// How often leases are renewed while a predecessor is awaited, to see what has become of it.
+const PREDECESSOR_CHECK: Duration = Duration::from_millis(100);
 
 pub(super) struct SlotConsumer {
     state: Arc<SlotState>,
@@ -77,7 +79,10 @@ impl SlotConsumer {
     }
 
     /// Returns before `due` if a recalled shard has drained, or if the app begins to stop.
-    async fn wait_for_next_renewal(&self, due: Instant, was_stopping: bool) {
+    async fn wait_for_next_renewal(&self, mut due: Instant, was_stopping: bool) {
+        if self.leases.lock().await.awaits_predecessor() {
+            due = due.min(Instant::now() + PREDECESSOR_CHECK);
+        }
         loop {
             let drain = {
                 let leases = self.leases.lock().await;

@@ -64,6 +64,11 @@ pub(crate) trait EntryFormat: Send + Sync {
         events_room
     }
 
+    /// Whether entries that another holder left must be delivered before any newer one is read.
+    fn keeps_order(&self) -> bool {
+        false
+    }
+
     /// The most entries that one read takes of a backlog whose entries hold few messages each.
     fn most_small_entries(&self) -> usize {
         64
@@ -155,6 +160,8 @@ pub(crate) struct LeasedStream {
     /// The last read did not reach the stream's end, or there has been no read for a while.
     pub(super) has_backlog: AtomicBool,
     pub(super) is_being_read: AtomicBool,
+    /// No events are wanted of it yet, since a replica that may have died has earlier ones.
+    pub(super) awaits_predecessor: AtomicBool,
     acks: Arc<Acknowledger>,
     writers: Arc<Writers>,
     this: Weak<Self>,
@@ -183,6 +190,7 @@ impl LeasedStream {
             lane,
             has_backlog: true.into(),
             is_being_read: false.into(),
+            awaits_predecessor: false.into(),
             acks,
             writers,
             this: this.clone(),
@@ -195,6 +203,12 @@ impl LeasedStream {
 
     pub fn receipt(self: &Arc<Self>, tag: u64) -> Receipt {
         Receipt::new(Arc::clone(self) as _, tag)
+    }
+
+    /// Has the reader look for the entries of its earlier name before it reads on, if their order
+    /// matters. Otherwise the next renewal finds them.
+    pub(super) fn claim_first_if_ordered(&self) {
+        self.pending.has_unclaimed.fetch_or(self.source.format.keeps_order(), SeqCst);
     }
 
     /// Whether no read is in flight, and Redis knows of every entry that it is settled.

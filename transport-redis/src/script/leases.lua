@@ -33,6 +33,7 @@ local function is_abandoned(consumer, me, live)
 end
 
 -- How a replica treats the other consumers of its group. A call chooses with `args.rules`.
+--   prepare   runs for each stream at each renewal, if the rules have it.
 --   inspect   runs for each consumer at each renewal. It returns whether there are entries to claim,
 --             and whether the next renewal should come at once.
 --   min_idle  says for how long a consumer's entries must have been idle before they are claimed.
@@ -78,7 +79,9 @@ function ops.renew(keys, args)
   end
 
   local has_new_group, has_new_stream, is_unfinished, unclaimed = false, false, false, {}
+  local holders = {}
   for i, stream in ipairs(keys.streams) do
+    if rules.prepare then rules.prepare(stream, keys.progress, args.group) end
     local consumers, has_unclaimed = consumers_of(stream, args.group), false
     if not consumers then
       has_new_group, has_new_stream = true, has_new_stream or call('EXISTS', stream) == 0
@@ -87,6 +90,10 @@ function ops.renew(keys, args)
     for _, consumer in ipairs(consumers or {}) do
       local has_entries, has_more_to_do = rules.inspect(stream, consumer, args, live)
       has_unclaimed, is_unfinished = has_unclaimed or has_entries, is_unfinished or has_more_to_do
+      local replica = replica_of(consumer.name)
+      if consumer.pending > 0 and live[replica or ''] and replica ~= replica_of(args.consumer) then
+        holders[replica] = whole(live[replica])
+      end
     end
     if has_unclaimed then unclaimed[#unclaimed + 1] = i - 1 end
     remove_ttl(stream)
@@ -107,6 +114,7 @@ function ops.renew(keys, args)
     is_unfinished = is_unfinished,
     written = written or 0,
     unclaimed = unclaimed,
+    holders = named(holders),
     ownership = named {
       count = shards or 0,
       staying = staying,
@@ -116,7 +124,7 @@ function ops.renew(keys, args)
   }
 end
 
--- Claims abandoned entries, up to `most_entries` and about `most_bytes`.
+-- Claims abandoned entries, the oldest first, up to `most_entries` and about `most_bytes`.
 function ops.claim(keys, args)
   local rules = group_rules[args.rules or 'leased']
   local stream, me, group = keys.stream, args.consumer, args.group
@@ -125,25 +133,32 @@ function ops.claim(keys, args)
   local consumers = consumers_of(stream, group)
   if not consumers or not live[replica_of(me)] then return redis.error_reply('NOGROUP the lease is lost') end
 
-  local entries, deleted, bytes = {}, 0, 0
+  local abandoned, holders = {}, 0
   for _, consumer in ipairs(consumers) do
     if is_abandoned(consumer, me, live) and consumer.pending > 0 then
       local idle = rules.min_idle(consumer, args)
       for _, pending in ipairs(pending_entries(stream, group, 'IDLE', idle, '-', '+', args.most_entries + 1, consumer.name)) do
-        if #entries + deleted >= args.most_entries or bytes >= args.most_bytes then
-          return named { has_more = true, deleted = deleted, entries = entries }
-        end
-        local count, field = deliveries_after_move(pending, me, args.lease_epoch), progress_field(stream, pending.id)
-        local entry = call('XCLAIM', stream, group, me, 0, pending.id, 'RETRYCOUNT', count)[1]
-        if entry and entry[2] then
-          entries[#entries + 1] = named { entry = entry, takeovers = count - 1, record = call('HGET', keys.progress, field) }
-          bytes = bytes + bytes_in(entry)
-        else
-          call('XACK', stream, group, pending.id)
-          call('HDEL', keys.progress, field)
-          deleted = deleted + 1
-        end
+        abandoned[#abandoned + 1] = pending
       end
+      holders = holders + 1
+    end
+  end
+  if holders > 1 then table.sort(abandoned, function(a, b) return is_before(a.id, b.id) end) end
+
+  local entries, deleted, bytes = {}, 0, 0
+  for _, pending in ipairs(abandoned) do
+    if #entries + deleted >= args.most_entries or bytes >= args.most_bytes then
+      return named { has_more = true, deleted = deleted, entries = entries }
+    end
+    local count, field = deliveries_after_move(pending, me, args.lease_epoch), progress_field(stream, pending.id)
+    local entry = call('XCLAIM', stream, group, me, 0, pending.id, 'RETRYCOUNT', count)[1]
+    if entry and entry[2] then
+      entries[#entries + 1] = named { entry = entry, takeovers = count - 1, record = call('HGET', keys.progress, field) }
+      bytes = bytes + bytes_in(entry)
+    else
+      call('XACK', stream, group, pending.id)
+      call('HDEL', keys.progress, field)
+      deleted = deleted + 1
     end
   end
   return named { has_more = false, deleted = deleted, entries = entries }

@@ -17,6 +17,7 @@ const SOURCE: &str = concat!(
     include_str!("registry.lua"),
     include_str!("backlog.lua"),
     include_str!("fleet.lua"),
+    include_str!("bunsane.lua"),
     include_str!("dispatch.lua"),
 );
 

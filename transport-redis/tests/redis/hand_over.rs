@@ -7,7 +7,7 @@ use std::{
 };
 
 use postroad::{Admin, App, Context, Counter, Json, Pattern, Router};
-use postroad_testbed::{Redis, eventually, eventually_async};
+use postroad_testbed::{Redis, RedisCluster, eventually, eventually_async};
 
 use crate::shop::{Handled, backlog, counted, entries, padded, place, placed, service};
 
@@ -76,11 +76,10 @@ struct Runs {
 
 /// Sets events of `subjects` aside, and starts three replicas with `pattern` while more are emitted.
 /// The senders ask for 16 shards, and the service for `shards`.
-async fn roll_forward(pattern: &str, subjects: &[(&str, Option<&str>)], shards: u16) {
+async fn roll_forward(server: &str, pattern: &str, subjects: &[(&str, Option<&str>)], shards: u16) {
     const KEYS: u32 = 12;
-    let (redis, handled) = (Redis::start(), Handled::default());
-    let url = format!("{}?shards={shards}", redis.url());
-    let web = service("web", &redis.url()).start().await.unwrap();
+    let (url, handled) = (format!("{server}?shards={shards}"), Handled::default());
+    let web = service("web", server).start().await.unwrap();
     let emit = async |numbers: std::ops::Range<u32>| {
         let client = web.client();
         let mut events = Vec::new();
@@ -93,7 +92,8 @@ async fn roll_forward(pattern: &str, subjects: &[(&str, Option<&str>)], shards: 
         }
         client.emit_all(events).await.unwrap();
     };
-    replica(&redis, pattern, &handled).await.shutdown().await.unwrap();
+    let new = service("shop", &url).routes(Router::new().event(pattern, async || {}));
+    new.start().await.unwrap().shutdown().await.unwrap();
     let routes = Router::new().event("*.placed", placed).with_state(handled);
     let old = service("shop", &url).routes(routes).start().await.unwrap();
     emit(0..40).await;
@@ -136,18 +136,26 @@ async fn roll_forward(pattern: &str, subjects: &[(&str, Option<&str>)], shards: 
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_key_runs_in_one_replica_after_a_roll_forward() {
-    roll_forward("order.paid", &[("order.paid", None)], 16).await;
+    roll_forward(&Redis::start().url(), "order.paid", &[("order.paid", None)], 16).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn so_does_a_key_of_a_hand_over_that_has_several_sources() {
     let subjects = [("order.paid", None), ("bill.paid", None), ("order.paid", Some("shop"))];
-    roll_forward("*.paid", &subjects, 16).await;
+    roll_forward(&Redis::start().url(), "*.paid", &subjects, 16).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn so_does_a_key_of_a_hand_over_that_has_another_shard_count() {
     for shards in [12, 5] {
-        roll_forward("order.paid", &[("order.paid", None)], shards).await;
+        roll_forward(&Redis::start().url(), "order.paid", &[("order.paid", None)], shards).await;
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn so_does_a_key_whose_hand_over_is_in_another_slot() {
+    let subjects = [("order.paid", None), ("order.paid", Some("shop"))];
+    let cluster = RedisCluster::start();
+    let url = format!("redis+cluster://{}", cluster.addresses());
+    roll_forward(&url, "order.paid", &subjects, 16).await;
 }

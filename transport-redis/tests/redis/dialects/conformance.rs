@@ -11,13 +11,13 @@ mod bunsane {
     }
 }
 
-/// These are the groups about failures that do not need several events to run at once.
+/// These are the groups about failures and calls that do not need several events to run at once.
 mod bunsane_in_order {
     use crate::conformance::{Format, Server};
 
     postroad_conformance::suite! {
         Server::in_dialect(Format::BunSane { in_order: true }) => progress, fencing, poison,
-            rolling_deploy, refused_dead_letters, garbage, data_loss;
+            rolling_deploy, refused_dead_letters, garbage, data_loss, durable_calls;
     }
 }
 
