@@ -33,9 +33,6 @@ pub(crate) trait Format: Send + Sync {
     /// with `*` has no first segment, and gets `None` if no single topic has all events.
     fn event_place(&self, first_segment: Option<&str>) -> Option<Place>;
 
-    /// Where `service` takes the calls to `subject`.
-    fn request_places(&self, subject: &Subject, service: &SmolStr) -> Vec<Place>;
-
     /// Where the dead letters of `service` are written.
     fn dead_letter_place(&self, service: &str) -> Place;
 
@@ -48,8 +45,9 @@ pub(crate) trait Format: Send + Sync {
     /// Whether each record of this topic waits until the one before it is settled.
     fn is_serial(&self, place: &Place, partitions: i32) -> bool;
 
-    /// Whether services that serve the same subject read it in one group, so that a call runs once.
-    fn shares_request_groups(&self) -> bool;
+    /// Whether every subject has a topic of calls, which each of its services reads in its own group.
+    /// If not, callers find a service's topic in the [directory](crate::directory).
+    fn has_topic_per_subject(&self) -> bool;
 
     /// Whether a new group reads the requests that were sent before its first replica started.
     fn reads_earlier_requests(&self) -> bool;

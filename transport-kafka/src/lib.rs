@@ -15,6 +15,7 @@ mod chunks;
 mod client;
 mod config;
 mod dialect;
+mod directory;
 mod external;
 mod format;
 mod format_operations;
@@ -31,6 +32,8 @@ mod request_owners;
 mod responder;
 mod scan;
 mod status;
+mod store;
+mod table;
 mod threads;
 mod transport;
 

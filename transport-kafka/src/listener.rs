@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::future::{join_all, try_join_all};
+use futures::future::{join_all, join3, try_join_all};
 use postroad_core::{
     ErrorKind, Pattern, Result, StartFrom,
     transport::{Feed, Subscriptions},
@@ -14,8 +14,9 @@ use tokio::{sync::watch, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    broker::{Broker, Listing},
+    broker::{Broker, Listing, QUIET_LISTING},
     config::invalid,
+    directory::Directory,
     format::Format,
     group::{Begin, Group, Plan, Sharing, Source, Sources, update_sources},
     names::Place,
@@ -25,8 +26,6 @@ use crate::{
 };
 
 const LONGEST_ROUND: Duration = Duration::from_secs(1);
-/// How often the topics are listed if only new partitions are to be expected.
-const QUIET_LISTING: Duration = Duration::from_secs(30);
 /// How much longer a start waits than a dead member or a drain can hold a join up.
 const JOIN_MARGIN: Duration = Duration::from_secs(10);
 
@@ -37,22 +36,30 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    pub async fn start(broker: &Arc<Broker>, wanted: &Subscriptions, feed: Feed) -> Result<Self> {
+    pub async fn start(
+        broker: &Arc<Broker>,
+        directory: &Arc<Directory>,
+        wanted: &Subscriptions,
+        feed: Feed,
+    ) -> Result<Self> {
         let format = &broker.format;
         if let Some(subject) = wanted.requests.iter().find(|s| format.externals().contains(s)) {
             return Err(invalid(format!("{subject} is an external topic, which takes no calls")));
         }
         wanted.requests.iter().try_for_each(|subject| format.check_request_subject(subject))?;
         let registry = Registry::new(broker, wanted);
+        let mut responder = Responder::new(broker, directory, &registry, &wanted.requests, &feed);
         let mut watcher = Watcher::new(broker, &registry, wanted, feed);
         let give_up = Instant::now() + broker.failover_timeout();
-        while let Err(error) = watcher.prepare().await {
+        while let Err(error) = watcher.prepare(&mut responder).await {
             if error.kind() != ErrorKind::Unavailable || Instant::now() > give_up {
                 return Err(error);
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
         let mut groups = watcher.join_groups()?;
+        responder.join_groups()?;
+        groups.append(&mut responder.joined);
         let stop = broker.closed.child_token();
         let settings = &broker.identity.settings;
         let join_timeout =
@@ -66,8 +73,9 @@ impl Listener {
                     _ = on_joined.send(try_join_all(groups.iter_mut().map(Group::joined)).await)
                 };
                 let watching = supervisor.watch("announcing this replica", watcher.watch());
-                stop.run_until_cancelled(futures::future::join(joins, watching)).await;
-                groups.extend(watcher.later_groups);
+                let responding = supervisor.watch("announcing its subjects", responder.watch());
+                stop.run_until_cancelled(join3(joins, watching, responding)).await;
+                groups.extend(watcher.later_groups.into_iter().chain(responder.joined));
                 groups
             }
         });
@@ -120,7 +128,7 @@ pub(crate) fn places_of(
     places
 }
 
-/// Sends this replica's heartbeats, and tells its groups what to read.
+/// Sends this replica's heartbeats, and tells its groups of events what to read.
 struct Watcher {
     broker: Arc<Broker>,
     registry: Arc<Registry>,
@@ -131,12 +139,9 @@ struct Watcher {
     events: watch::Sender<Sources>,
     hand_overs: watch::Sender<Sources>,
     reads_hand_overs: bool,
-    responder: Responder,
     /// The groups that the start does not wait for.
     later_groups: Vec<Group>,
     listed_at: Instant,
-    /// When the owners of its subjects are next checked against the broker's.
-    owners_due: Instant,
     losses: u64,
     /// Until this time the topics are listed in every round. New ones may appear after data was
     /// lost, or while replicas have different patterns.
@@ -169,31 +174,29 @@ impl Watcher {
             events: watch::Sender::default(),
             hand_overs: watch::Sender::default(),
             reads_hand_overs: false,
-            responder: Responder::new(broker, &wanted.requests),
             later_groups: Vec::new(),
             listed_at: Instant::now(),
-            owners_due: Instant::now() + QUIET_LISTING,
             losses: broker.losses(),
             unsettled_until: Instant::now(),
         }
     }
 
-    async fn prepare(&mut self) -> Result<()> {
+    async fn prepare(&self, responder: &mut Responder) -> Result<()> {
         let mut places = self.event_places.clone();
         places.push(Place::Routes(self.broker.identity.service.clone()));
-        places.extend(self.responder.places());
+        places.extend(responder.required_places());
         let own = self.broker.unblock(move |broker| broker.ensure(&places)).await?;
-        futures::try_join!(self.responder.find_owners(), self.registry.catch_up())?;
+        futures::try_join!(responder.announce(), self.registry.table.catch_up())?;
         self.registry.beat().await?;
-        self.registry.catch_up().await?;
+        self.registry.table.catch_up().await?;
         let mut topics = self.broker.unblock(|broker| broker.list_topics()).await?;
         topics.extend(own);
         if !self.broker.format.reads_earlier_requests() {
             let started = self.registry.routes().time_of(&self.broker.identity.replica);
-            self.responder.begin = Begin::At(started);
+            responder.begin = Begin::At(started);
         }
         self.publish(&topics);
-        Ok(())
+        responder.follow(topics, false).await
     }
 
     fn join_groups(&mut self) -> Result<Vec<Group>> {
@@ -205,8 +208,7 @@ impl Watcher {
             sources: self.events.subscribe(),
             registry: Some(Arc::clone(&self.registry)),
         };
-        let mut groups = vec![Group::join(&self.broker, &self.feed, events)?];
-        self.responder.join_groups(&self.feed, &mut groups)?;
+        let groups = vec![Group::join(&self.broker, &self.feed, events)?];
         self.read_hand_overs()?;
         Ok(groups)
     }
@@ -246,7 +248,7 @@ impl Watcher {
         if beats {
             self.registry.beat().await?;
         }
-        self.registry.catch_up().await?;
+        self.registry.table.catch_up().await?;
         let (now, losses) = (Instant::now(), self.broker.losses());
         let replicas_differ = {
             let routes = self.registry.routes();
@@ -256,18 +258,11 @@ impl Watcher {
         if replicas_differ || has_lost_data {
             self.unsettled_until = now + QUIET_LISTING;
         }
-        if has_lost_data || now >= self.owners_due {
-            // It stays due until this has worked.
-            self.owners_due = now;
-            self.responder.find_owners().await?;
-            self.owners_due = now + QUIET_LISTING;
-        }
         let reads_any_topic = self.patterns.iter().any(|pattern| pattern.first_segment().is_none());
         if reads_any_topic || now < self.unsettled_until || now > self.listed_at + QUIET_LISTING {
             let topics = self.broker.unblock(|broker| broker.list_topics()).await?;
             self.listed_at = now;
             self.publish(&topics);
-            self.responder.join_groups(&self.feed, &mut self.later_groups)?;
         }
         self.read_hand_overs()
     }
@@ -305,6 +300,5 @@ impl Watcher {
             self.patterns.iter().map(|p| Place::HandOver(identity.service.clone(), p.clone()));
         let hand_overs = places.filter_map(|place| source(&place, Content::Events, Begin::Zero));
         update_sources(&self.hand_overs, hand_overs.collect(), &[], format);
-        self.responder.publish(topics);
     }
 }

@@ -11,19 +11,33 @@ pub(crate) enum Place {
     Inbox(SmolStr),
     /// The events that a service has set aside for those of its replicas that have this pattern.
     HandOver(SmolStr, Pattern),
-    /// The calls to one subject, for any service or for the named one.
+    /// The calls to one service, whatever their subject.
+    ServiceRequests(SmolStr),
+    /// The calls to one subject: those that any of several services may answer, or those that the
+    /// named service has handed over.
     Requests(Subject, Option<SmolStr>),
+    /// The same topic, for a caller that knows of no responder. It is not created, since its absence
+    /// shows that there is none.
+    ExistingRequests(Subject, Option<SmolStr>),
     Replies(SmolStr),
     DeadLetters(SmolStr),
     /// The dead letters of all services, in a format that keeps them together.
     SharedDeadLetters,
     /// A service's [registry](crate::registry).
     Routes(SmolStr),
-    /// Which service's group reads each request subject.
+    /// The namespace's [store](crate::store).
+    Store,
+    /// Which service's group reads each subject that several services answer.
     RequestOwners,
     /// A topic of the namespace that is known only by its name, and never created.
     Named(SmolStr),
     External(SmolStr),
+}
+
+impl Place {
+    pub fn is_for_requests(&self) -> bool {
+        matches!(self, Self::ServiceRequests(_) | Self::Requests(..) | Self::ExistingRequests(..))
+    }
 }
 
 /// The names within one namespace.
@@ -52,13 +66,18 @@ impl Names {
             Place::HandOver(service, pattern) => {
                 ("handover", format!("{}.{}", part(service), last_part(pattern.as_str())))
             }
-            Place::Requests(subject, None) => ("call", last_part(subject)),
-            Place::Requests(subject, Some(service)) => {
+            Place::ServiceRequests(service) => ("requests", part(service)),
+            Place::Requests(subject, None) | Place::ExistingRequests(subject, None) => {
+                ("call", last_part(subject))
+            }
+            Place::Requests(subject, Some(service))
+            | Place::ExistingRequests(subject, Some(service)) => {
                 ("call-to", format!("{}.{}", part(service), last_part(subject)))
             }
             Place::Replies(service) => ("reply", part(service)),
             Place::DeadLetters(service) => ("dead", part(service)),
             Place::Routes(service) => ("routes", part(service)),
+            Place::Store => return format!("{}store", self.prefix).into(),
             Place::RequestOwners => ("homes", "calls".into()),
             Place::Named(name) | Place::External(name) => return name.clone(),
         };
@@ -79,8 +98,14 @@ impl Names {
         self.join("handover", &part(service))
     }
 
-    /// The group that reads the subjects whose [owner](crate::request_owners) is `service`.
+    /// The group that reads the service's one topic of calls.
     pub fn request_group(&self, service: &str) -> String {
+        self.join("requests", &part(service))
+    }
+
+    /// The group that reads the topics of single subjects that `service` [owns](crate::request_owners)
+    /// or has handed calls over to.
+    pub fn subjects_group(&self, service: &str) -> String {
         self.join("calls", &part(service))
     }
 
@@ -91,11 +116,12 @@ impl Names {
 
     /// Whether a topic or group is one that this namespace would make.
     pub fn owns(&self, name: &str) -> bool {
-        const KINDS: [&str; 11] = [
+        const KINDS: [&str; 12] = [
             "event", "inbox", "handover", "call", "call-to", "reply", "dead", "routes", "service",
-            "calls", "homes",
+            "calls", "homes", "requests",
         ];
         KINDS.iter().any(|kind| self.rest(kind, name).is_some())
+            || name == self.native_topic(&Place::Store)
     }
 
     /// The first segment that an event topic is for, as its name spells it.
@@ -119,7 +145,7 @@ impl Names {
     /// Whether a topic is of no use without `service`. Its dead letters still have a use.
     pub fn is_only_for(&self, service: &str, topic: &str) -> bool {
         let service = part(service);
-        ["inbox", "handover", "call-to", "reply", "routes"]
+        ["inbox", "handover", "requests", "call-to", "reply", "routes"]
             .iter()
             .filter_map(|kind| self.rest(kind, topic)?.split('.').next())
             .any(|owner| owner == service)

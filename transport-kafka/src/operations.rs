@@ -103,6 +103,9 @@ impl Operations for KafkaTransport {
         let (broker, service) = (self.broker()?, SmolStr::new(service));
         let (format, names) = (&broker.format, broker.format.names());
         let topics = broker.unblock(|broker| broker.list_topics()).await?;
+        if pattern.is_none() && topics.contains_key(&format.topic(&Place::Store)) {
+            self.directory()?.remove(&service).await?;
+        }
         let (topics, groups) = match pattern {
             Some(pattern) => {
                 if topics.contains_key(&format.topic(&Place::Routes(service.clone()))) {
@@ -112,7 +115,11 @@ impl Operations for KafkaTransport {
             }
             None => (
                 topics.into_keys().filter(|topic| names.is_only_for(&service, topic)).collect(),
-                vec![format.service_group(&service), names.hand_over_group(&service)],
+                vec![
+                    format.service_group(&service),
+                    names.hand_over_group(&service),
+                    names.request_group(&service),
+                ],
             ),
         };
         broker.unblock(move |broker| broker.delete(&as_strs(&topics), &as_strs(&groups))).await

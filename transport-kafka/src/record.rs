@@ -19,18 +19,22 @@ pub(crate) struct Record {
     pub headers: Option<OwnedHeaders>,
     /// `None` leaves the choice to the key, or without one to the writer.
     pub partition: Option<i32>,
+    /// The subject of a request. Each subject takes the partitions in a turn of its own. With one
+    /// turn, a caller that alternates two subjects would send all of one to the same replica.
+    pub subject: Option<Subject>,
 }
 
 impl Record {
     /// Sets a key of a compacted topic, or with `None` deletes it.
     pub fn entry(key: impl Into<Bytes>, value: Option<Bytes>) -> Self {
-        Self { key: Some(key.into()), payload: value, headers: None, partition: Some(0) }
+        Self { key: Some(key.into()), payload: value, partition: Some(0), ..Self::default() }
     }
 
     pub fn copy_of(message: &BorrowedMessage<'_>) -> Self {
         let (key, payload) = key_and_payload(message);
         let partition = Some(message.partition()).filter(|&partition| partition >= 0);
-        Self { key, payload, headers: message.headers().map(BorrowedHeaders::detach), partition }
+        let headers = message.headers().map(BorrowedHeaders::detach);
+        Self { key, payload, headers, partition, subject: None }
     }
 
     pub fn put(&mut self, name: &str, value: Option<&[u8]>) {
@@ -43,8 +47,16 @@ impl Record {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Content {
     Events,
+    /// Requests of any subject.
+    ServiceRequests,
     Requests(Subject),
     External(Subject),
+}
+
+impl Content {
+    pub fn is_requests(&self) -> bool {
+        matches!(self, Self::ServiceRequests | Self::Requests(_))
+    }
 }
 
 /// A record that was read.
@@ -70,6 +82,13 @@ pub(crate) struct Call {
     pub reply_to: ReplyAddress,
     /// When the caller gives up, in Unix milliseconds by the broker's clock.
     pub expires_at: Option<i64>,
+    /// Whether it was handed over from a partition whose earlier holder may have started it.
+    pub may_have_run: bool,
+}
+
+impl Call {
+    /// The header that says [`may_have_run`](Self::may_have_run).
+    pub const MAY_HAVE_RUN: &str = "postroad-redelivery";
 }
 
 #[derive(Clone, Debug)]

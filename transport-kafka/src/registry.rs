@@ -7,7 +7,6 @@ use std::{
 };
 
 use bytes::Bytes;
-use parking_lot::Mutex;
 use postroad_core::{
     Pattern, Result, SmolStr, Subject,
     transport::{Stall, Subscriptions},
@@ -15,7 +14,14 @@ use postroad_core::{
 use rdkafka::{Message, message::BorrowedMessage};
 use serde::{Deserialize, Serialize};
 
-use crate::{broker::Broker, client::PartitionId, names::Place, record::Record, scan::Scan};
+use crate::{
+    broker::Broker,
+    client::PartitionId,
+    names::Place,
+    record::Record,
+    scan::Scan,
+    table::{Table, View},
+};
 
 const SERVICE_KEY: &str = "service";
 const REPLICA_PREFIX: &str = "replica/";
@@ -107,6 +113,18 @@ impl Routes {
         self.replicas.get(replica).map_or(0, |own| own.seen_at)
     }
 
+    /// Does not count a gap in our own heartbeats against the others. While ours did not get
+    /// through, theirs may not have either.
+    fn forgive_silence(&mut self, silence: i64, lease_ms: i64) {
+        if silence > lease_ms / 2 {
+            for other in self.replicas.values_mut() {
+                other.seen_at = other.seen_at.saturating_add(silence);
+            }
+        }
+    }
+}
+
+impl View for Routes {
     fn apply(&mut self, message: &BorrowedMessage<'_>, own_id: &str) {
         let key = message.key().and_then(|key| str::from_utf8(key).ok()).unwrap_or_default();
         let time = message.timestamp().to_millis().unwrap_or_default();
@@ -137,16 +155,6 @@ impl Routes {
             });
             self.replicas
                 .extend(replica.map(|replica| (id.into(), Replica { seen_at: time, ..replica })));
-        }
-    }
-
-    /// Does not count a gap in our own heartbeats against the others. While ours did not get
-    /// through, theirs may not have either.
-    fn forgive_silence(&mut self, silence: i64, lease_ms: i64) {
-        if silence > lease_ms / 2 {
-            for other in self.replicas.values_mut() {
-                other.seen_at = other.seen_at.saturating_add(silence);
-            }
         }
     }
 }
@@ -189,13 +197,9 @@ pub(crate) fn clock_reading() -> Record {
 /// One replica's part in its service's routes.
 pub(crate) struct Registry {
     broker: Arc<Broker>,
-    place: Place,
+    pub table: Arc<Table<Routes>>,
     patterns: Vec<Pattern>,
     heartbeat: Value,
-    /// The reader of the topic, and [`Broker::losses`] when it was made. It stays locked while the
-    /// broker is asked.
-    scan: Mutex<Option<(Scan, u64)>>,
-    routes: Mutex<Routes>,
 }
 
 impl Registry {
@@ -209,53 +213,15 @@ impl Registry {
         };
         Arc::new(Self {
             broker: Arc::clone(broker),
-            place: Place::Routes(service.clone()),
+            table: Table::new(broker, Place::Routes(service.clone())),
             patterns: wanted.events.clone(),
             heartbeat,
-            scan: Mutex::default(),
-            routes: Mutex::default(),
         })
     }
 
     /// The routes as they were last read.
     pub fn routes(&self) -> parking_lot::MutexGuard<'_, Routes> {
-        self.routes.lock()
-    }
-
-    /// Reads all that was written before this call. With nothing new, that is one small request.
-    pub async fn catch_up(self: &Arc<Self>) -> Result<()> {
-        let registry = Arc::clone(self);
-        self.broker.unblock(move |broker| registry.read_updates(broker)).await
-    }
-
-    /// The blocking form of [`catch_up`](Self::catch_up).
-    pub fn read_updates(&self, broker: &Broker) -> Result<()> {
-        let mut kept = self.scan.lock();
-        let losses = broker.losses();
-        // A scan that fails is not put back.
-        let (mut scan, mut afresh) = match kept.take().filter(|(_, then)| *then == losses) {
-            Some((scan, _)) => (scan, None),
-            None => {
-                broker.ensure(std::slice::from_ref(&self.place))?;
-                (Scan::new(broker, &broker.format.topic(&self.place))?, Some(Routes::default()))
-            }
-        };
-        let end = scan.end(broker)?;
-        if end < scan.position() {
-            broker.report_loss("the topic of routes has started again");
-            return Err(crate::client::unavailable("read the routes", "their topic is new"));
-        }
-        while let Some(message) = scan.next_before(end)? {
-            match &mut afresh {
-                Some(routes) => routes.apply(&message, &broker.identity.replica),
-                None => self.routes().apply(&message, &broker.identity.replica),
-            }
-        }
-        if let Some(routes) = afresh {
-            *self.routes() = routes;
-        }
-        *kept = Some((scan, losses));
-        Ok(())
+        self.table.view()
     }
 
     /// Writes a heartbeat, adds what the routes lack of this replica, and removes dead replicas.
@@ -278,9 +244,7 @@ impl Registry {
             let dead = routes.replicas.iter().filter(|(_, other)| is_dead(other));
             records.extend(dead.map(|(id, _)| replica_entry(id, None)));
         }
-        let writes =
-            records.into_iter().map(|record| self.broker.write(self.place.clone(), record));
-        futures::future::try_join_all(writes).await.map(drop)
+        self.table.write(records).await
     }
 
     /// Writes a copy of a commit, unless the routes have it. It does not block.
@@ -291,12 +255,12 @@ impl Registry {
         let value = Value { commit: Some(position), ..Value::of(&self.broker.identity.service) };
         let record = Record::entry(position_key(id), Some(value.to_bytes()));
         // If it fails, the copy stays behind until the next one. That can only repeat events.
-        self.broker.spawn_task("saving a position", self.broker.write(self.place.clone(), record));
+        self.broker.spawn_task("saving a position", self.table.write(vec![record]));
     }
 
     pub async fn withdraw(&self) -> Result<()> {
         let record = replica_entry(&self.broker.identity.replica, None);
-        self.broker.write(self.place.clone(), record).await.map(drop)
+        self.table.write(vec![record]).await
     }
 }
 

@@ -18,6 +18,7 @@ use tokio::sync::watch;
 use crate::{
     broker::Broker,
     client::{ends_reader, failed_to, partition_list, unavailable},
+    directory::Directory,
     names::{Place, stable_hash},
     reader_health::ReaderHealth,
     record::ReplyAddress,
@@ -32,6 +33,7 @@ const LOOK_BACK: i64 = 10_000;
 
 pub(crate) struct Replies {
     broker: Arc<Broker>,
+    directory: Arc<Directory>,
     pub calls: PendingCalls,
     /// Set once the reader's position is fixed, so that no reply to it can be missed.
     address: watch::Sender<Option<Result<ReplyAddress>>>,
@@ -50,9 +52,10 @@ enum Resume {
 
 impl Replies {
     /// Nothing is created or read until the first call.
-    pub fn new(broker: &Arc<Broker>) -> Arc<Self> {
+    pub fn new(broker: &Arc<Broker>, directory: &Arc<Directory>) -> Arc<Self> {
         Arc::new(Self {
             broker: Arc::clone(broker),
+            directory: Arc::clone(directory),
             calls: PendingCalls::default(),
             address: watch::Sender::default(),
             is_started: AtomicBool::new(false),
@@ -67,10 +70,11 @@ impl Replies {
             return Err(Error::new(ErrorKind::Unsupported, why));
         }
         broker.format.check_request_subject(&request.subject)?;
-        let place = Place::Requests(request.subject.clone(), request.target.clone());
         let reply = self.calls.register(request.id.clone()).reply();
         let written = async {
-            let address = self.address().await?;
+            let place =
+                self.directory.place_of_call(request.subject.clone(), request.target.clone());
+            let (address, place) = futures::try_join!(self.address(), place)?;
             broker.write(place, broker.format.request(request, &address, broker.clock.now())?).await
         };
         // A reply may overtake the confirmation, and a stop ends the wait for either.

@@ -22,7 +22,7 @@ const PEEK_WAIT: Duration = Duration::from_millis(10);
 /// How long a fetch of events may take where nothing would retry it with a longer timeout.
 pub(crate) const LONG_FETCH_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Its methods block.
+/// Its methods block, unless they say otherwise.
 pub(crate) struct Scan {
     reader: Detached<Consumer>,
     id: PartitionId,
@@ -81,6 +81,23 @@ impl Scan {
             }
         }
         Ok(None)
+    }
+
+    /// Visits the records that the client has already fetched. It does not block.
+    pub fn for_each_arrived(&mut self, mut visit: impl FnMut(&BorrowedMessage<'_>)) -> Result<()> {
+        while let Some(polled) = poll_now(&self.reader) {
+            match polled {
+                Ok(record) => {
+                    self.position = record.offset() + 1;
+                    visit(&record);
+                }
+                Err(error) if ends_reader(&error) => {
+                    return Err(failed_to(format_args!("read {}", self.id.0), error));
+                }
+                Err(_) => {}
+            }
+        }
+        Ok(())
     }
 }
 

@@ -22,6 +22,7 @@ use crate::{
     asena::{AsenaFormat, AsenaOperations},
     broker::Broker,
     config::{Config, invalid},
+    directory::Directory,
     external::Externals,
     format::Format,
     format_operations::FormatOperations,
@@ -46,6 +47,7 @@ pub struct KafkaTransport {
 
 struct Connection {
     broker: Arc<Broker>,
+    directory: Arc<Directory>,
     replies: Arc<Replies>,
     operations: Arc<dyn FormatOperations>,
 }
@@ -60,7 +62,9 @@ impl Connection {
             return Err(invalid(format!("external topic {name} is one of the namespace's own")));
         }
         let broker = Broker::new(config, identity, format, runtime)?;
-        let connection = Self { replies: Replies::new(&broker), broker, operations };
+        let directory = Directory::new(&broker);
+        let replies = Replies::new(&broker, &directory);
+        let connection = Self { broker, directory, replies, operations };
         connection.broker.connect()?;
         Ok(connection)
     }
@@ -111,7 +115,8 @@ impl KafkaTransport {
         self
     }
 
-    /// The partitions of new request and reply topics. Default: 6.
+    /// The partitions of new request and reply topics, and so the most replicas that share a
+    /// service's calls. Default: 6.
     #[must_use]
     pub fn request_partitions(mut self, count: u16) -> Self {
         self.config.request_partitions = count;
@@ -167,6 +172,10 @@ impl KafkaTransport {
         self.connection().map(|connection| &connection.broker)
     }
 
+    pub(crate) fn directory(&self) -> Result<&Arc<Directory>> {
+        self.connection().map(|connection| &connection.directory)
+    }
+
     pub(crate) fn format_operations(&self) -> Result<&Arc<dyn FormatOperations>> {
         self.connection().map(|connection| &connection.operations)
     }
@@ -189,7 +198,8 @@ impl MicroserviceTransport for KafkaTransport {
     async fn listen(&self, wanted: Subscriptions) -> Result<Deliveries> {
         let (feed, deliveries) = Deliveries::channel(&wanted);
         if !wanted.is_empty() {
-            let listener = Listener::start(self.broker()?, &wanted, feed).await?;
+            let listener =
+                Listener::start(self.broker()?, self.directory()?, &wanted, feed).await?;
             let is_first = self.registry.set(Arc::clone(&listener.registry));
             is_first.map_err(|_| invalid("a Kafka transport listens once"))?;
             *self.listener.lock() = Some(listener);
@@ -240,7 +250,7 @@ impl MicroserviceTransport for KafkaTransport {
     async fn sibling_patterns(&self) -> Result<Vec<Pattern>> {
         self.connection()?;
         let Some(registry) = self.registry.get() else { return Ok(Vec::new()) };
-        registry.catch_up().await?;
+        registry.table.catch_up().await?;
         Ok(registry.routes().patterns.keys().cloned().collect())
     }
 

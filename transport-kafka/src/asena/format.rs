@@ -156,7 +156,7 @@ impl AsenaFormat {
         }
         // Every caller reads every partition, and each topic has this one.
         let reply_to = ReplyAddress { topic: topic.into(), partition: 0 };
-        Ok(Some(Box::new(Call { reply_to, expires_at: None })))
+        Ok(Some(Box::new(Call { reply_to, expires_at: None, may_have_run: false })))
     }
 }
 
@@ -173,7 +173,9 @@ impl Format for AsenaFormat {
         let prefix = &self.prefix;
         match place {
             Place::Events(_) => format!("{prefix}evt").into(),
-            Place::Requests(subject, _) => format!("{prefix}req.{subject}").into(),
+            Place::Requests(subject, _) | Place::ExistingRequests(subject, _) => {
+                format!("{prefix}req.{subject}").into()
+            }
             Place::Replies(_) => format!("{prefix}reply").into(),
             Place::SharedDeadLetters => format!("{prefix}dlq").into(),
             _ => self.native.topic(place),
@@ -186,10 +188,6 @@ impl Format for AsenaFormat {
 
     fn event_place(&self, _: Option<&str>) -> Option<Place> {
         Some(ALL_EVENTS)
-    }
-
-    fn request_places(&self, subject: &Subject, _: &SmolStr) -> Vec<Place> {
-        vec![Place::Requests(subject.clone(), None)]
     }
 
     fn dead_letter_place(&self, _: &str) -> Place {
@@ -211,9 +209,8 @@ impl Format for AsenaFormat {
         self.in_order && partitions == 1 && matches!(place, Place::Events(_))
     }
 
-    /// Each of Asena's services has a group of its own.
-    fn shares_request_groups(&self) -> bool {
-        false
+    fn has_topic_per_subject(&self) -> bool {
+        true
     }
 
     /// The service's Asena replicas may already have answered them.

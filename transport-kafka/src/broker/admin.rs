@@ -170,7 +170,7 @@ impl Broker {
         let [usual, roomy] = sizes;
         let (events, requests) = (self.config.event_partitions, self.config.request_partitions);
         let (partitions, size, settings): (_, _, &[_]) = match place {
-            Place::Requests(..) | Place::Replies(_) => {
+            _ if place.is_for_requests() || matches!(place, Place::Replies(_)) => {
                 (requests, usual, &[("retention.ms", HOUR), ("segment.ms", HOUR)])
             }
             Place::DeadLetters(_) => (1, roomy, &[COMPACT, ("retention.ms", "-1")]),
@@ -178,7 +178,7 @@ impl Broker {
             Place::RequestOwners => {
                 (1, usual, &[("retention.ms", "-1"), ("retention.bytes", "-1")])
             }
-            Place::Routes(_) => {
+            Place::Routes(_) | Place::Store => {
                 (1, usual, &[COMPACT, ("segment.ms", "600000"), ("delete.retention.ms", HOUR)])
             }
             Place::Inbox(_) | Place::HandOver(..) => (events, roomy, &[]),

@@ -33,11 +33,13 @@ use crate::{
 use clock::Clock;
 use fetch_timeout::FetchTimeout;
 use monitor::ClusterView;
-pub(crate) use topics::{GROUPS_TIMEOUT, Listing, offsets_at};
+pub(crate) use topics::{GROUPS_TIMEOUT, Listing, QUIET_LISTING, offsets_at};
 use writer::Writer;
 
 /// Several parts notice the same loss. Reports within this time are counted as one.
 const SAME_LOSS: Duration = Duration::from_secs(3);
+/// How long a subject that was served before may take to be announced again after a loss of data.
+pub(crate) const RESPONDER_RETURNS: Duration = Duration::from_secs(5);
 
 /// Methods that are not `async` may block, unless they say otherwise.
 pub(crate) struct Broker {
@@ -58,6 +60,7 @@ pub(crate) struct Broker {
     no_group: String,
     writer: Writer,
     losses: AtomicU64,
+    topic_hints: AtomicU64,
     last_loss: Mutex<Option<Instant>>,
 }
 
@@ -88,6 +91,7 @@ impl Broker {
             admin: Mutex::default(),
             writer: Writer::default(),
             losses: AtomicU64::new(0),
+            topic_hints: AtomicU64::new(0),
             last_loss: Mutex::default(),
         }))
     }
@@ -161,6 +165,16 @@ impl Broker {
     /// A count that goes up when topics have vanished. Readers then check their positions or start afresh.
     pub fn losses(&self) -> u64 {
         self.losses.load(SeqCst)
+    }
+
+    /// A count that goes up when the topic of a request subject may have appeared or gone.
+    pub fn topic_hints(&self) -> u64 {
+        self.topic_hints.load(SeqCst)
+    }
+
+    /// Has the responder list the topics soon. It does not block.
+    pub fn hint_at_topics(&self) {
+        self.topic_hints.fetch_add(1, SeqCst);
     }
 
     /// Logs and counts that the broker has lost a topic or a group. It does not block.

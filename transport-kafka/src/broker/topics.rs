@@ -32,6 +32,9 @@ const LEAST_REFRESH: Duration = Duration::from_secs(1);
 /// The usual time limit for a listing of groups, which needs an answer from every node.
 pub(crate) const GROUPS_TIMEOUT: Duration = Duration::from_secs(9);
 
+/// How often the topics are listed if only new partitions are to be expected.
+pub(crate) const QUIET_LISTING: Duration = Duration::from_secs(30);
+
 /// Topics and their numbers of partitions.
 pub(crate) type Listing = BTreeMap<SmolStr, i32>;
 

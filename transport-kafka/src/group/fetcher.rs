@@ -32,12 +32,15 @@ use crate::{
         Consumer, PartitionId, Reader, Role, ends_reader, failed_to, partition_list, poll_now,
     },
     reader_health::ReaderHealth,
+    record::Content,
     threads::{Detached, ThreadWaker},
 };
 
 /// A partition that is added waits for the fetch in flight, so this is short.
 const FETCH_WAIT: Duration = Duration::from_millis(100);
 const IDLE: Duration = Duration::from_millis(500);
+/// How often calls that stop the reading are checked, to hand them over in time.
+const BLOCKED_CHECK: Duration = Duration::from_millis(10);
 /// How often the client is asked whether it has passed offsets that hold no record.
 const POSITION_CHECK: Duration = Duration::from_millis(100);
 const BATCH: usize = 256;
@@ -180,6 +183,7 @@ impl Reading {
         while !self.shared.ended.is_cancelled() {
             match self.round() {
                 Ok(true) => {}
+                Ok(false) if self.are_calls_blocked() => self.shared.waker.wait(BLOCKED_CHECK),
                 Ok(false) => self.shared.waker.wait(IDLE),
                 Err(error) => {
                     *self.shared.failure.lock() = Some(failed_to("read", error));
@@ -208,6 +212,13 @@ impl Reading {
             || has_paused
             || has_delivered && prefetched.records > 0
             || self.is_unfinished())
+    }
+
+    fn are_calls_blocked(&self) -> bool {
+        self.inputs.iter().any(|input| {
+            input.backpressure == Some(Backpressure::Shared)
+                && input.partition.content == Content::ServiceRequests
+        })
     }
 
     fn is_unfinished(&self) -> bool {
@@ -312,13 +323,14 @@ impl Reading {
             let before = input.prefetch.len();
             if before == 0 {
                 input.prefetch.shrink();
-                continue;
+            } else {
+                input.backpressure = input.partition.deliver(&mut input.prefetch).err();
             }
-            input.backpressure = input.partition.deliver(&mut input.prefetch).err();
-            if input.prefetch.len() < before {
+            let has_made_room = input.partition.dispatch_calls();
+            if input.prefetch.len() < before || has_made_room {
                 (has_delivered, self.turn) = (true, nth + 1);
             }
-            if input.prefetch.is_empty() {
+            if input.prefetch.is_empty() || has_made_room {
                 input.backpressure = None;
             }
         }

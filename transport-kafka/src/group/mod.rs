@@ -103,6 +103,11 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
+    /// Whether it reads the topics of single subjects, which may be deleted when they are idle.
+    fn has_optional_calls(&self) -> bool {
+        self.sharing == Sharing::Calls && self.required.is_empty()
+    }
+
     /// The factor by which a member with many partitions lengthens its intervals. Each round visits
     /// every partition, and librdkafka names each one in every fetch, even if it has no records.
     fn slowdown(&self) -> u32 {
@@ -145,6 +150,9 @@ impl Group {
                 {
                     let _ = start.send(Err(error));
                     break;
+                }
+                if plan.has_optional_calls() {
+                    broker.hint_at_topics();
                 }
                 waker.wait(vital.down(error.message()));
             }

@@ -9,7 +9,6 @@ use super::{Begin, Source, commit_state::CommitState, tracker::OffsetTracker};
 use crate::{
     broker::{Broker, offsets_at},
     client::PartitionId,
-    record::Content,
     registry::Registry,
     scan::peek,
 };
@@ -54,7 +53,7 @@ pub(super) fn find(
     if states.contains(&None) {
         firsts = first_offsets(broker, source.begin, ids, &logs)?;
     }
-    let holds_events = !matches!(source.content, Content::Requests(_));
+    let holds_events = !source.content.is_requests();
     if holds_events && source.begin == Begin::Oldest {
         let new = (0..ids.len()).filter(|&nth| states[nth].is_none() && logs[nth].start > 0);
         let shortened: Vec<_> = new.map(|nth| (&ids[nth], logs[nth].start)).collect();
@@ -108,7 +107,7 @@ fn restore(
     states: &mut [Option<CommitState>],
     findings: &mut Findings,
 ) -> Result<()> {
-    registry.read_updates(broker)?;
+    registry.table.catch_up_blocking()?;
     let mut doubtful = Vec::new();
     for nth in 0..ids.len() {
         let position = registry.routes().positions.get(&ids[nth]).cloned();

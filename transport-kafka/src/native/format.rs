@@ -53,11 +53,6 @@ impl Format for NativeFormat {
         first_segment.map(|segment| Place::Events(segment.into()))
     }
 
-    fn request_places(&self, subject: &Subject, service: &SmolStr) -> Vec<Place> {
-        let targets = [None, Some(service.clone())];
-        targets.map(|target| Place::Requests(subject.clone(), target)).into()
-    }
-
     fn dead_letter_place(&self, service: &str) -> Place {
         Place::DeadLetters(service.into())
     }
@@ -74,8 +69,8 @@ impl Format for NativeFormat {
         false
     }
 
-    fn shares_request_groups(&self) -> bool {
-        true
+    fn has_topic_per_subject(&self) -> bool {
+        false
     }
 
     fn reads_earlier_requests(&self) -> bool {
@@ -112,7 +107,8 @@ impl Format for NativeFormat {
         if let Some(now) = now {
             record.put(SENT_AT, Some(now.to_string().as_bytes()));
         }
-        Ok(Record { key: request.key, payload: request.payload, ..record })
+        let subject = Some(request.subject);
+        Ok(Record { key: request.key, payload: request.payload, subject, ..record })
     }
 
     fn reply(&self, id: &MessageId, reply: Reply) -> Record {
@@ -144,19 +140,23 @@ impl Format for NativeFormat {
             newer_format: decoded.newer_format,
             ..Incoming::new(decoded.envelope, message)
         };
-        let (Content::Requests(subject), None) = (content, &incoming.defect) else {
+        if !content.is_requests() || incoming.defect.is_some() {
             return incoming;
-        };
+        }
+        if let Content::Requests(subject) = content
+            && incoming.envelope.subject != *subject
+        {
+            incoming.defect = Some(format!("it was sent to the topic of {subject}").into());
+            return incoming;
+        }
         match decoded.reply_to.and_then(|address| self.reply_address(&address)) {
             None => incoming.defect = Some("it has no reply address within the namespace".into()),
-            Some(_) if incoming.envelope.subject != *subject => {
-                incoming.defect = Some(format!("it was sent to the topic of {subject}").into());
-            }
             Some(reply_to) => {
                 let expires_at = decoded.timeout.zip(sent_at(message)).map(|(timeout, sent)| {
                     sent.saturating_add(timeout.as_millis().try_into().unwrap_or(i64::MAX))
                 });
-                incoming.call = Some(Box::new(Call { reply_to, expires_at }));
+                let may_have_run = headers(message).any(|(name, _)| name == Call::MAY_HAVE_RUN);
+                incoming.call = Some(Box::new(Call { reply_to, expires_at, may_have_run }));
             }
         }
         incoming

@@ -162,9 +162,8 @@ async fn a_topic_that_may_not_be_created_is_named_and_works_once_it_exists() {
         "dead.worker",
         "routes.worker",
         "reply.worker",
-        "homes.calls",
-        "call.job.ask",
-        "call-to.worker.job.ask",
+        "requests.worker",
+        "store",
     ] {
         let appended = [("message.timestamp.type", "LogAppendTime")];
         Raw(kafka).create(&format!("{namespace}.{topic}"), 1, &appended).await;

@@ -103,7 +103,7 @@ impl Leftovers for On {
     async fn leftovers(&self, namespace: &str) -> Vec<String> {
         let raw = Raw(self.0);
         let stays =
-            |topic: &String| [".worker", ".job", ".homes"].iter().any(|of| topic.contains(of));
+            |topic: &String| [".worker", ".job", ".store"].iter().any(|of| topic.contains(of));
         let topics = raw.topics(namespace).into_iter().filter(|topic| !stays(topic));
         topics.chain(raw.groups(namespace).iter().flat_map(|group| raw.members(group))).collect()
     }

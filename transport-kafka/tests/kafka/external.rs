@@ -164,7 +164,7 @@ async fn a_reply_never_leaves_the_namespace() {
     let worker =
         app("worker", &namespace, transport(Kafka::shared())).routes(Seen::default().worker());
     let worker = worker.start().await.unwrap();
-    let (topic, address) = (format!("{namespace}.call.job.ask"), format!("{outside}:0"));
+    let (topic, address) = (format!("{namespace}.requests.worker"), format!("{outside}:0"));
     let request = headers(&[
         ("postroad-subject", Some(b"job.ask")),
         ("postroad-reply-to", Some(address.as_bytes())),

@@ -1,12 +1,6 @@
 //! How replicas share partitions.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::SeqCst},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use futures::future::{join, try_join_all};
 use postroad::{Admin, Bytes, Counter, HandlerError, Json, Router, transport::StallKind};
@@ -15,52 +9,32 @@ use rdkafka::{
     message::{Header, OwnedHeaders},
     producer::FutureRecord,
 };
-use tokio_util::sync::CancellationToken;
 
-use crate::support::{Raw, Seen, app, count, fresh_name, stop, transport};
-
-/// A handler that counts its starts, and ends once it is let go.
-#[derive(Clone, Default)]
-struct Gate {
-    started: Arc<AtomicUsize>,
-    open: CancellationToken,
-}
-
-impl Gate {
-    async fn pass(self) -> Result<(), HandlerError> {
-        self.started.fetch_add(1, SeqCst);
-        self.open.cancelled().await;
-        Ok(())
-    }
-
-    fn started(&self) -> usize {
-        self.started.load(SeqCst)
-    }
-}
+use crate::support::{Latch, Raw, Seen, app, count, fresh_name, stop, transport};
 
 #[tokio::test]
 async fn busy_handlers_cause_no_rebalance() {
     // With this lease and no drain, a member that stopped polling would be out after 16 s.
     const PAST_THE_POLL_INTERVAL: Duration = Duration::from_secs(17);
-    let (namespace, gate, raw) = (fresh_name(), Gate::default(), Raw(Kafka::shared()));
+    let (namespace, latch, raw) = (fresh_name(), Latch::default(), Raw(Kafka::shared()));
     let routes = Router::new().event("job.added", {
-        let gate = gate.clone();
-        move || gate.clone().pass()
+        let latch = latch.clone();
+        move || latch.clone().pass()
     });
     let worker = app("worker", &namespace, transport(raw.0)).routes(routes).concurrency(2);
     let worker = worker.lease(Duration::from_secs(3)).drain(Duration::ZERO).handler_timeout(LIMIT);
     let worker = worker.start().await.unwrap();
     let client = worker.client();
     client.emit_all((0..6000).map(|n| client.emit("job.added", &n))).await.unwrap();
-    eventually("every slot is busy", || gate.started() == 2).await;
+    eventually("every slot is busy", || latch.started() == 2).await;
     let members = || raw.members(&format!("{namespace}.service.worker"));
     let before = members();
     tokio::time::sleep(PAST_THE_POLL_INTERVAL).await;
-    assert_eq!((members(), before.len(), gate.started()), (before, 1, 2));
-    gate.open.cancel();
+    assert_eq!((members(), before.len(), latch.started()), (before, 1, 2));
+    latch.open.cancel();
     eventually("all are handled", || count(&worker, Counter::EventsHandled) == 6000).await;
     stop([worker]).await;
-    assert_eq!(gate.started(), 6000);
+    assert_eq!(latch.started(), 6000);
 }
 
 #[tokio::test]
@@ -126,10 +100,10 @@ async fn a_first_segment_that_only_a_new_replica_wants_reaches_it_in_full() {
 
 #[tokio::test]
 async fn running_calls_outlast_a_rebalance_and_run_once() {
-    let (namespace, gate) = (fresh_name(), Gate::default());
+    let (namespace, latch) = (fresh_name(), Latch::default());
     let start = || {
-        let gate = gate.clone();
-        let routes = Router::new().request("job.ask", move || gate.clone().pass());
+        let latch = latch.clone();
+        let routes = Router::new().request("job.ask", move || latch.clone().pass());
         let worker = app("worker", &namespace, transport(Kafka::shared())).routes(routes);
         worker.drain(Duration::ZERO).handler_timeout(LIMIT).start()
     };
@@ -137,15 +111,15 @@ async fn running_calls_outlast_a_rebalance_and_run_once() {
     let client = first.client();
     let calls = try_join_all((0..10).map(|_| client.send_as::<Bytes>("job.ask", ()).into_future()));
     let scale_up = async {
-        eventually("the calls run", || gate.started() == 10).await;
+        eventually("the calls run", || latch.started() == 10).await;
         let second = start().await.unwrap();
-        gate.open.cancel();
+        latch.open.cancel();
         second
     };
     let (answers, second) = join(calls, scale_up).await;
     answers.unwrap();
     stop([first, second]).await;
-    assert_eq!(gate.started(), 10);
+    assert_eq!(latch.started(), 10);
 }
 
 #[tokio::test]
@@ -167,13 +141,13 @@ async fn callers_that_share_a_reply_partition_each_get_their_own_answers() {
 #[tokio::test]
 async fn a_paused_partition_holds_up_no_other_and_goes_on_in_order() {
     const HOT: u32 = 6000;
-    let (namespace, gate, seen) = (fresh_name(), Gate::default(), Seen::default());
+    let (namespace, latch, seen) = (fresh_name(), Latch::default(), Seen::default());
     let order = Arc::new(parking_lot::Mutex::new(Vec::new()));
     let hot = {
-        let (gate, order) = (gate.clone(), order.clone());
+        let (latch, order) = (latch.clone(), order.clone());
         move |Json(n): Json<u32>| {
             order.lock().push(n);
-            gate.clone().pass()
+            latch.clone().pass()
         }
     };
     let worker = app("worker", &namespace, transport(Kafka::shared()))
@@ -185,8 +159,8 @@ async fn a_paused_partition_holds_up_no_other_and_goes_on_in_order() {
     eventually("the key's events wait", || count(&worker, Counter::InHand) >= 1000).await;
     client.emit_all((0..100).map(|n| client.emit("calm.x", &n))).await.unwrap();
     seen.until(100).await;
-    gate.open.cancel();
-    eventually("the key's events are handled", || gate.started() >= HOT as usize).await;
+    latch.open.cancel();
+    eventually("the key's events are handled", || latch.started() >= HOT as usize).await;
     assert!(order.lock().iter().copied().eq(0..HOT));
     stop([worker]).await;
 }
@@ -204,29 +178,29 @@ async fn a_service_reads_the_calls_of_all_its_first_segments_in_one_group() {
     }
     let mut groups = Raw(Kafka::shared()).groups(&namespace);
     groups.sort();
-    assert_eq!(groups, ["calls", "service"].map(|kind| format!("{namespace}.{kind}.worker")));
+    assert_eq!(groups, ["requests", "service"].map(|kind| format!("{namespace}.{kind}.worker")));
     stop([worker]).await;
 }
 
 #[tokio::test]
 async fn services_that_start_together_and_share_a_subject_run_each_call_once() {
-    let (namespace, gate) = (fresh_name(), Gate::default());
-    gate.open.cancel();
+    let (namespace, latch) = (fresh_name(), Latch::default());
+    latch.open.cancel();
     let start = |service| {
-        let gate = gate.clone();
-        let routes = Router::new().request("job.ask", move || gate.clone().pass());
+        let latch = latch.clone();
+        let routes = Router::new().request("job.ask", move || latch.clone().pass());
         app(service, &namespace, transport(Kafka::shared())).routes(routes).start()
     };
     let apps = try_join_all(["first", "second"].map(start)).await.unwrap();
     let members = |service| Raw(Kafka::shared()).members(&format!("{namespace}.calls.{service}"));
-    let have_met = || members("first").len() + members("second").len() == 3;
-    eventually("one has joined the other's group", have_met).await;
+    let have_met = || members("first").len().max(members("second").len()) == 2;
+    eventually("both are in the owner's group", have_met).await;
     for client in [apps[0].client(), apps[0].client().to("first"), apps[0].client().to("second")] {
         let calls = (0..10).map(|_| client.send_as::<Bytes>("job.ask", ()).into_future());
         try_join_all(calls).await.unwrap();
     }
     stop(apps).await;
-    assert_eq!(gate.started(), 30);
+    assert_eq!(latch.started(), 30);
 }
 
 #[tokio::test]
@@ -234,7 +208,7 @@ async fn a_record_of_a_newer_format_waits_and_shows_in_the_status() {
     let (namespace, seen, raw) = (fresh_name(), Seen::default(), Raw(Kafka::shared()));
     let worker = app("worker", &namespace, transport(raw.0).partitions(1)).routes(seen.worker());
     let worker = worker.start().await.unwrap();
-    let topics = ["event.job", "call.job.ask"].map(|topic| format!("{namespace}.{topic}"));
+    let topics = ["event.job", "requests.worker"].map(|topic| format!("{namespace}.{topic}"));
     for topic in &topics {
         let headers = OwnedHeaders::new().insert(Header { key: "postroad-v", value: Some("2") });
         raw.produce(FutureRecord::to(topic).partition(0).payload(&b"?"[..]).headers(headers)).await;

@@ -1,6 +1,7 @@
 //! The Kafka transport on a real broker.
 
 mod asena;
+mod calls;
 mod cluster;
 mod configuration;
 mod conformance;

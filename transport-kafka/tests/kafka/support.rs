@@ -1,8 +1,12 @@
 //! Brokers, and clients that know nothing of Postroad.
 
 use std::{
+    collections::BTreeMap,
     io::Write,
-    sync::{Arc, LazyLock, Once},
+    sync::{
+        Arc, LazyLock, Once,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
     time::Duration,
 };
 
@@ -22,6 +26,7 @@ use rdkafka::{
     producer::{FutureProducer, FutureRecord},
 };
 use tokio::sync::{Mutex, MutexGuard};
+use tokio_util::sync::CancellationToken;
 
 /// Few partitions, since the tests make hundreds of topics.
 pub fn transport(kafka: &Kafka) -> KafkaTransport {
@@ -85,6 +90,13 @@ impl Raw<'_> {
     pub fn topics(&self, namespace: &str) -> Vec<String> {
         let all = self.client::<BaseConsumer>(&[]).fetch_metadata(None, LIMIT).unwrap();
         within(namespace, all.topics().iter().map(|topic| topic.name()))
+    }
+
+    pub fn partition_counts(&self, namespace: &str) -> BTreeMap<String, usize> {
+        let all = self.client::<BaseConsumer>(&[]).fetch_metadata(None, LIMIT).unwrap();
+        let prefix = format!("{namespace}.");
+        let own = all.topics().iter().filter(|topic| topic.name().starts_with(&prefix));
+        own.map(|topic| (topic.name().into(), topic.partitions().len())).collect()
     }
 
     pub fn groups(&self, namespace: &str) -> Vec<String> {
@@ -221,6 +233,25 @@ pub fn logged(words: &[&str]) -> usize {
 
 pub fn count(app: &App, counter: Counter) -> u64 {
     Outlet::of(&app.client()).unwrap().identity().counters.get(counter)
+}
+
+/// A handler that counts its starts, and ends once it is let go.
+#[derive(Clone, Default)]
+pub struct Latch {
+    started: Arc<AtomicUsize>,
+    pub open: CancellationToken,
+}
+
+impl Latch {
+    pub async fn pass(self) -> Result<(), HandlerError> {
+        self.started.fetch_add(1, SeqCst);
+        self.open.cancelled().await;
+        Ok(())
+    }
+
+    pub fn started(&self) -> usize {
+        self.started.load(SeqCst)
+    }
 }
 
 /// What handlers were given, in order.

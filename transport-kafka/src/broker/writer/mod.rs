@@ -128,12 +128,9 @@ impl Broker {
                 (None, None) => {
                     let size = record.payload.as_ref().map_or(0, |payload| payload.len());
                     let run = topic.longest_run(batches);
-                    let turn = state.partitioner.count_record(
-                        write.began,
-                        size,
-                        run,
-                        topic.in_flight() > 1,
-                    );
+                    let partitioner = state.partitioners.entry(record.subject.clone()).or_default();
+                    let turn =
+                        partitioner.count_record(write.began, size, run, topic.in_flight() > 1);
                     Some((turn % destination.partitions.unsigned_abs()) as i32)
                 }
                 (chosen, _) => chosen,

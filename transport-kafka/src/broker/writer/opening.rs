@@ -12,10 +12,8 @@ use super::{
     producer::Producer,
     topic::{Destination, Topic},
 };
-use crate::{client::unavailable, names::Place};
+use crate::{broker::RESPONDER_RETURNS, client::unavailable, names::Place};
 
-/// How long a subject that was served before may take to get its topic back.
-const RESPONDER_RETURNS: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(50);
 const REPORTS_POLL: Duration = Duration::from_millis(5);
 /// The batch size for a topic whose limit Kafka does not tell. Java's producers send batches of this size.
@@ -51,6 +49,9 @@ impl Broker {
             None => self.create_for_writing(topic, &producer)?,
         };
         self.await_leaders(&topic.name, partitions);
+        if matches!(topic.place, Place::Requests(..)) {
+            self.hint_at_topics();
+        }
         let batch_size = self.batch_size_for(topic);
         if let Some(size) = batch_size {
             producer.prepare_small_batches(self, size, &topic.name)?;
@@ -59,7 +60,7 @@ impl Broker {
     }
 
     fn create_for_writing(&self, topic: &Topic, producer: &Producer) -> Result<i32> {
-        if let Place::Requests(subject, target) = &topic.place {
+        if let Place::ExistingRequests(subject, target) = &topic.place {
             if !self.is_known_to_controller(&topic.name) {
                 let who = target.as_deref().unwrap_or("any service");
                 let why = format_args!("{subject} is not served by {who}");

@@ -12,6 +12,7 @@ use super::{Broker, FAILOVER, reports::Reports, topic::Topic};
 use crate::{
     broker::topics::partitions,
     client::{self, Role},
+    names::Place,
     threads::Detached,
 };
 
@@ -149,7 +150,10 @@ impl Broker {
     /// Finds out why the writes to `topic` are stuck. Returns whether it has vanished.
     fn look_into(&self, topic: &Topic) -> bool {
         if self.has_vanished(&topic.name) {
-            self.report_loss(&format!("the topic {} is gone", topic.name));
+            // The topic of a single subject may be deleted when it is idle.
+            if !matches!(topic.place, Place::Requests(..) | Place::ExistingRequests(..)) {
+                self.report_loss(&format!("the topic {} is gone", topic.name));
+            }
             return true;
         }
         // A client waits for a frozen node until it hears that the node has left the cluster. It is

@@ -63,7 +63,7 @@ impl Reports {
             return write.end(Err(failure));
         }
         topic.has_confirmed.store(true, Relaxed);
-        if matches!(topic.place, Place::Requests(..) | Place::Routes(_))
+        if (topic.is_for_requests() || matches!(topic.place, Place::Routes(_)))
             && let Timestamp::LogAppendTime(millis) = message.timestamp()
             && let Some(broker) = self.broker.upgrade()
         {

@@ -15,7 +15,7 @@ use std::{
 use bytes::Bytes;
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use postroad_core::{Result, SmolStr};
+use postroad_core::{Result, SmolStr, Subject};
 use tokio::sync::oneshot;
 
 use super::partitioner::Partitioner;
@@ -59,7 +59,8 @@ pub(super) struct TopicState {
     pub last_destination: Option<Destination>,
     /// Whether the broker has refused a batch of the last destination's size.
     pub needs_smaller_batches: bool,
-    pub partitioner: Partitioner,
+    /// One for each [`Record::subject`].
+    pub partitioners: HashMap<Option<Subject>, Partitioner>,
     pub next_number: u64,
     /// For each key, the number of its latest write that was stored since a record came back.
     stored: HashMap<Bytes, u64>,
@@ -139,7 +140,7 @@ impl Topic {
     }
 
     pub fn is_for_requests(&self) -> bool {
-        matches!(self.place, Place::Requests(..))
+        self.place.is_for_requests()
     }
 
     /// Closes the topic, and queues a record that the producer has given back.
@@ -190,7 +191,7 @@ impl TopicState {
     /// key all go through the same client whatever the load, because that keeps their order.
     pub fn should_batch(&self, topic: &Topic, record: &Record, now: Instant) -> bool {
         if record.key.is_some() {
-            return !matches!(topic.place, Place::Requests(..) | Place::Routes(_));
+            return !topic.is_for_requests() && !matches!(topic.place, Place::Routes(_));
         }
         self.high_load_until.is_some_and(|until| now < until)
     }

@@ -232,6 +232,10 @@ impl<'a> Session<'a> {
                 self.assigned.extend(change.partitions);
                 self.is_member = true;
                 self.leases.joined();
+                if self.plan.sharing == Sharing::Calls {
+                    // A replica that has left may have handed calls over to a new topic.
+                    self.broker.hint_at_topics();
+                }
                 acknowledge(&self.member, true).map_err(|why| failed_to("rebalance", why))?;
             } else {
                 self.owes_revocation = true;
@@ -296,7 +300,9 @@ impl<'a> Session<'a> {
             return Ok(());
         }
         let what = format!("the topic {} or the group {} was deleted", id.0, self.plan.name);
-        self.broker.report_loss(&what);
+        if !self.plan.has_optional_calls() {
+            self.broker.report_loss(&what);
+        }
         Err(unavailable("go on reading", what))
     }
 

@@ -38,7 +38,7 @@ async fn lose_coordinator(cluster: &KafkaCluster, kind: &str) {
         }
     }
     let cut_off = runs.responder(&namespace, &route.url()).start().await.unwrap();
-    if kind == "calls" {
+    if kind == "requests" {
         for body in bodies {
             tokio::spawn(
                 client.send_as::<Bytes>("job.ask", body).timeout(10 * LIMIT).into_future(),
@@ -68,7 +68,8 @@ async fn lose_coordinator(cluster: &KafkaCluster, kind: &str) {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_replica_that_loses_its_coordinator_stops_before_its_sibling_starts() {
     let cluster = SharedTurn::take().await;
-    join_all(["service", "handover", "calls"].map(|kind| lose_coordinator(&cluster, kind))).await;
+    join_all(["service", "handover", "requests"].map(|kind| lose_coordinator(&cluster, kind)))
+        .await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -1,12 +1,15 @@
 //! A partition that this replica holds: the engine settles its records here.
 
-use std::{sync::Arc, time::Duration};
+mod calls;
+mod waiting;
+
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use foldhash::HashMap;
 use parking_lot::{Mutex, MutexGuard};
 use postroad_core::{
-    Error, ErrorKind, MessageId, Result,
+    Error, ErrorKind, Result,
     transport::{DeadLetter, Delivery, Feed, Lane, Lease, Progress, Receipt, Reply, Room, Settle},
 };
 use tokio::{sync::oneshot, time::Instant};
@@ -19,15 +22,14 @@ use super::{
 use crate::{
     broker::Broker,
     client::{PartitionId, unavailable},
-    names::Place,
-    record::{Content, Incoming, Record, ReplyAddress},
+    record::{Content, Incoming},
     threads::ThreadWaker,
 };
+use calls::Caller;
+use waiting::WaitingCalls;
 
 /// The most records that are handed over at once. So few stay in the cache while the engine works.
 const BATCH: usize = 256;
-/// The deadline of a caller that would wait for ever.
-const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 pub(super) struct Partition {
     pub id: PartitionId,
@@ -49,18 +51,14 @@ pub(super) struct Partition {
 struct State {
     tracker: OffsetTracker,
     callers: HashMap<i64, Caller>,
+    /// The tracker counts these as in flight, though the engine does not have them yet.
+    waiting: WaitingCalls,
     /// Those that wait to hear that the next commit is stored.
     recorders: Vec<oneshot::Sender<()>>,
     /// Whether something waits for the next commit.
     is_urgent: bool,
     /// Whether the running calls stay with this replica, though the partition has moved.
     is_detached: bool,
-}
-
-struct Caller {
-    request: MessageId,
-    address: ReplyAddress,
-    deadline: Option<Instant>,
 }
 
 /// A record that the engine is to have.
@@ -100,6 +98,7 @@ impl Partition {
         let state = State {
             tracker,
             callers: HashMap::default(),
+            waiting: WaitingCalls::default(),
             recorders: Vec::new(),
             is_urgent: false,
             is_detached: false,
@@ -144,7 +143,8 @@ impl Partition {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.lock_state().tracker.in_flight() == 0
+        let state = self.lock_state();
+        state.tracker.in_flight() == state.waiting.len()
     }
 
     pub fn is_urgent(&self) -> bool {
@@ -154,6 +154,10 @@ impl Partition {
     fn room(&self) -> Result<Room, Backpressure> {
         if self.lease.is_paused() || self.lease.is_recalled() {
             return Err(Backpressure::Own);
+        }
+        if self.content == Content::ServiceRequests {
+            // Its calls first join the waiting ones, which have a limit of their own.
+            return Ok(Room { messages: BATCH, bytes: usize::MAX });
         }
         let has_own_lane = matches!(self.content, Content::Requests(_));
         self.lane.room().ok_or(if has_own_lane { Backpressure::Own } else { Backpressure::Shared })
@@ -178,26 +182,34 @@ impl Partition {
             && bytes < room.bytes
             && let Some(offset) = records.first_offset()
         {
-            if self.serial_reader.is_some() && state.tracker.in_flight() > 0 {
+            if self.serial_reader.is_some() && state.tracker.in_flight() > 0
+                || state.waiting.is_full()
+            {
                 outcome = Err(Backpressure::Shared);
                 break;
             }
             match state.tracker.admit(offset) {
                 Admission::Skip => drop(records.pop()),
-                Admission::Deliver { takeovers, progress } => {
+                Admission::Deliver { mut takeovers, progress } => {
                     let Some(mut incoming) = records.pop() else { break };
                     state.tracker.note_read(offset, incoming.timestamp);
+                    if incoming.call.as_ref().is_some_and(|call| call.may_have_run) {
+                        takeovers = takeovers.max(1);
+                    }
                     state
                         .callers
                         .extend(self.take_caller(&mut incoming).map(|caller| (offset, caller)));
                     let admitted = Admitted { offset, incoming, takeovers, progress };
                     if admitted.incoming.defect.is_some() && self.content != Content::Events {
                         defective.push(self.delivery(admitted));
+                    } else if self.content == Content::ServiceRequests {
+                        state.waiting.push(admitted);
                     } else {
                         bytes += admitted.incoming.envelope.size();
                         batch.push(admitted);
                     }
                 }
+                Admission::Full if !state.waiting.is_empty() => outcome = Err(Backpressure::Shared),
                 Admission::Full => outcome = Err(Backpressure::Own),
                 Admission::AwaitCommit => {
                     outcome = Err(Backpressure::Shared);
@@ -208,27 +220,17 @@ impl Partition {
             }
         }
         drop(state);
-        let partition = Arc::clone(self);
-        self.lane.push_with(Room { messages: batch.len(), bytes }, move || {
-            batch.into_iter().map(|admitted| partition.delivery(admitted)).collect()
-        });
+        self.push(&self.lane, Room { messages: batch.len(), bytes }, batch);
         self.feed.events().push(defective);
         outcome
     }
 
-    /// Takes the caller out of a request, and sets the request's deadline by the broker's clock.
-    fn take_caller(&self, Incoming { envelope, call, .. }: &mut Incoming) -> Option<Caller> {
-        let call = call.take()?;
-        let by_broker = call.expires_at.map(|expiry| {
-            let left = expiry.saturating_sub(self.broker.clock.best_guess()).max(0);
-            Instant::now() + Duration::from_millis(left.unsigned_abs()).min(LONGEST_WAIT)
+    /// The state must not be locked, since a lane that has closed releases the batch at once.
+    fn push(self: &Arc<Self>, lane: &Lane, size: Room, batch: Vec<Admitted>) {
+        let partition = Arc::clone(self);
+        lane.push_with(size, move || {
+            batch.into_iter().map(|admitted| partition.delivery(admitted)).collect()
         });
-        envelope.deadline = by_broker.or(envelope.deadline);
-        Some(Caller {
-            request: envelope.id.clone(),
-            address: call.reply_to,
-            deadline: envelope.deadline,
-        })
     }
 
     fn delivery(self: &Arc<Self>, admitted: Admitted) -> Delivery {
@@ -247,6 +249,10 @@ impl Partition {
     /// Prepares the last commit. With `detach`, running calls stay with this replica.
     pub fn close(&self, detach: bool) {
         let mut state = self.lock_state();
+        for offset in state.waiting.clear() {
+            state.tracker.release(offset);
+            state.callers.remove(&offset);
+        }
         if detach {
             state.is_detached = true;
             state.tracker.detach();
@@ -268,33 +274,6 @@ impl Partition {
                 let _ = recorder.send(());
             }
         }
-    }
-
-    /// Writes a reply, again if need be while its caller waits, and then runs `afterwards`.
-    fn answer(&self, caller: Caller, reply: Reply, afterwards: impl FnOnce() + Send + 'static) {
-        let broker = Arc::clone(&self.broker);
-        let Caller { request, address, deadline } = caller;
-        let write = move |broker: &Arc<Broker>| {
-            let record = broker.format.reply(&request, reply.clone());
-            let record = Record { partition: Some(address.partition), ..record };
-            broker.write(Place::Named(address.topic.clone()), record)
-        };
-        let mut written = write(&broker);
-        self.broker.spawn_task("sending a reply", async move {
-            while let Err(error) = written.await {
-                let is_awaited = deadline.is_some_and(|deadline| Instant::now() < deadline);
-                if !is_awaited
-                    || broker.closed.is_cancelled()
-                    || error.kind() == ErrorKind::TooLarge
-                {
-                    tracing::warn!("a reply is lost: {error}");
-                    break;
-                }
-                tokio::time::sleep(Duration::from_millis(250)).await;
-                written = write(&broker);
-            }
-            afterwards();
-        });
     }
 }
 
