@@ -3,7 +3,7 @@
 use std::{
     fmt,
     sync::{
-        Arc, OnceLock,
+        Arc, OnceLock, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::Poll,
@@ -23,6 +23,7 @@ use tower::BoxError;
 use super::targets::Targets;
 use crate::{
     Counter, Envelope, Error, ErrorKind, Message, Result, Stack, Subject,
+    engine::TimeoutPause,
     settings::after,
     transport::{DynTransport, Identity, Reply},
 };
@@ -34,6 +35,8 @@ pub struct Outbound {
     envelope: Box<Envelope>,
     enqueued: Option<EnqueuedSender>,
     pub(super) has_chosen_id: bool,
+    /// Stops the timeout of the handler that sends it, until it or a clone has passed the layers.
+    pause: Weak<Mutex<Option<TimeoutPause>>>,
 }
 
 /// What will happen to an [`Outbound`] message.
@@ -54,7 +57,7 @@ impl Outbound {
         envelope: Box<Envelope>,
         enqueued: Option<EnqueuedSender>,
     ) -> Self {
-        Self { kind, envelope, enqueued, has_chosen_id: false }
+        Self { kind, envelope, enqueued, has_chosen_id: false, pause: Weak::new() }
     }
 
     /// What will happen to the message.
@@ -146,13 +149,22 @@ impl Outlet {
         let shared = Arc::clone(&bottom);
         let mut bare = Stack::from_fn(move |message: Outbound| {
             let bottom = Arc::clone(&shared);
-            let Outbound { kind, envelope, enqueued, has_chosen_id } = message;
+            let Outbound { kind, envelope, enqueued, has_chosen_id, pause } = message;
+            // A buffer calls this on a task of its own, so the pause ends only in the future.
+            let end_pause = move || drop(pause.upgrade().map(|pause| pause.lock().take()));
             match kind {
-                OutboundKind::Event => {
-                    Box::pin(async move { bottom.emit(envelope, enqueued, has_chosen_id).await })
-                }
-                OutboundKind::Request => Box::pin(async move { bottom.call(envelope).await }),
-                OutboundKind::Staged => Box::pin(async move { bottom.stage(*envelope, enqueued) }),
+                OutboundKind::Event => Box::pin(async move {
+                    end_pause();
+                    bottom.emit(envelope, enqueued, has_chosen_id).await
+                }),
+                OutboundKind::Request => Box::pin(async move {
+                    end_pause();
+                    bottom.call(envelope).await
+                }),
+                OutboundKind::Staged => Box::pin(async move {
+                    end_pause();
+                    bottom.stage(*envelope, enqueued)
+                }),
             }
         });
         bare.may_hold = false;
@@ -199,16 +211,20 @@ impl Outlet {
         self.transport().destroy().await
     }
 
-    pub(super) fn run(&self, message: Outbound) -> BoxFuture<'static, Reply> {
-        let deadline = match message.envelope.deadline {
-            Some(deadline) if self.0.stack.may_hold => deadline,
-            _ => return self.0.stack.run(message),
-        };
-        // A layer may hold a call back, so the whole stack needs a timeout too. It ends just after
-        // the timeout under the layers, so that they see that one first.
+    pub(super) fn run(&self, mut message: Outbound) -> BoxFuture<'static, Reply> {
+        if !self.0.stack.may_hold {
+            return self.0.stack.run(message);
+        }
+        let pause = Arc::default();
+        message.pause = Arc::downgrade(&pause);
         let (bottom, subject) = (Arc::clone(&self.0.bottom), message.envelope.subject.clone());
+        let deadline = message.envelope.deadline;
         let reply = self.0.stack.run(message);
         Box::pin(async move {
+            *pause.lock() = Some(TimeoutPause::begin());
+            let Some(deadline) = deadline else { return reply.await };
+            // A layer may hold a call back, so the whole stack needs a timeout too. It ends just after
+            // the timeout under the layers, so that they see that one first.
             let reply = timeout_at(deadline + Duration::from_millis(1), reply).await;
             reply.unwrap_or_else(|_| Err(bottom.timed_out(&subject)))
         })

@@ -37,6 +37,7 @@ thread_local! {
 }
 
 /// While this lives, the timeout of the attempt that made it stands still.
+#[derive(Debug)]
 pub(crate) struct TimeoutPause {
     _counted: Option<Arc<()>>,
 }

@@ -152,6 +152,7 @@ impl BoundRoute {
             swept: Notify::new(),
             stopping,
         };
+        bound.layer_exits.allow_for(bound.run_timeout());
         Ok(Arc::new(bound))
     }
 

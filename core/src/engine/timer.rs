@@ -4,12 +4,12 @@
 //! when a handler that layers have held back starts.
 
 use std::{
+    collections::VecDeque,
     pin::Pin,
     task::{Context, Poll, ready},
     time::Duration,
 };
 
-use foldhash::HashMap;
 use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::{
@@ -17,7 +17,7 @@ use tokio::{
     time::{Instant, Sleep},
 };
 
-use super::{RouteId, route::BoundRoute};
+use super::route::BoundRoute;
 use crate::{
     settings::after,
     transport::{StallGuard, StallKind},
@@ -59,7 +59,7 @@ impl<'a> AttemptTimer<'a> {
 
     /// Lets the timeout run again when a wait for a layer has ended.
     pub fn resume(&mut self) {
-        self.route.layer_exits.record(self.route.route.id, self.began);
+        self.route.layer_exits.record(self.began);
         self.sleep.as_mut().reset(after(self.time_left));
         self.stall = None;
     }
@@ -81,26 +81,40 @@ impl<'a> AttemptTimer<'a> {
         loop {
             // A handler that uses up the task's budget at each poll must time out too.
             ready!(unconstrained(self.sleep.as_mut()).poll_unpin(cx));
-            let queue_is_moving = route.layer_exits.is_moving(self.began, timeout);
-            if !is_waiting && (has_started || !queue_is_moving) {
-                return Poll::Ready(());
+            let (exits, now) = (&route.layer_exits, Instant::now());
+            let moved_at = exits.last_ahead_of(self.began).unwrap_or(self.began).max(self.began);
+            let still_for = now.saturating_duration_since(moved_at);
+            let mut next_look = timeout;
+            if !is_waiting {
+                // The message is in its handler, or in a queue of a layer's own.
+                let patience = exits.longest_standstill().saturating_sub(still_for);
+                if has_started || patience.is_zero() {
+                    return Poll::Ready(());
+                }
+                next_look = next_look.min(patience);
             }
-            if is_waiting && !queue_is_moving {
+            if still_for >= timeout {
                 let name = &route.route.name;
                 let why = format_args!("a layer has not been ready for {name} in {timeout:?}");
                 self.stall = Some(route.stalls.raise(StallKind::Layer, why));
+            } else {
+                self.stall = None;
             }
-            self.sleep.as_mut().reset(after(timeout));
+            self.sleep.as_mut().reset(after(next_look));
         }
     }
 }
 
-/// For each route of an engine, the last message that layers held back and then let through.
+/// The messages of one engine that layers held back and then let through.
 ///
 /// A layer such as a buffer or a semaphore queues messages where its readiness does not show it.
 /// From outside that looks like a layer that hangs, except that the queue ahead keeps moving.
 #[derive(Debug, Default)]
-pub(super) struct LayerExits(Mutex<HashMap<RouteId, LayerExit>>);
+pub(super) struct LayerExits {
+    /// Each began later and passed later than the one before. No other exit could change an answer.
+    exits: Mutex<VecDeque<LayerExit>>,
+    longest_run: Mutex<Duration>,
+}
 
 #[derive(Debug)]
 struct LayerExit {
@@ -111,17 +125,36 @@ struct LayerExit {
 impl LayerExits {
     /// Attempts that begin within this time of each other may join a queue in either order.
     const SAME_TIME: Duration = Duration::from_secs(1);
+    /// Exits that began at the same time share an entry, so this covers over an hour.
+    const MOST_EXITS: usize = 4096;
 
-    fn record(&self, route: RouteId, began: Instant) {
-        self.0.lock().insert(route, LayerExit { began, passed: Instant::now() });
+    /// Takes into account a route whose runs may keep a layer's permit for this long.
+    pub fn allow_for(&self, run: Duration) {
+        let mut longest = self.longest_run.lock();
+        *longest = run.max(*longest);
     }
 
-    /// Whether a message that was ahead of an attempt that `began` then has left the layers recently,
-    /// that is, `within` this time.
-    fn is_moving(&self, began: Instant, within: Duration) -> bool {
-        let is_ahead = |exit: &LayerExit| {
-            exit.began <= began + Self::SAME_TIME && exit.passed.elapsed() <= within
-        };
-        self.0.lock().values().any(is_ahead)
+    /// A queue that stands still for longer than any handler may run has hung.
+    fn longest_standstill(&self) -> Duration {
+        self.longest_run.lock().saturating_add(Self::SAME_TIME)
+    }
+
+    fn record(&self, began: Instant) {
+        let (mut exits, passed) = (self.exits.lock(), Instant::now());
+        while exits.pop_back_if(|later| later.began > began).is_some() {}
+        match exits.back_mut() {
+            Some(last) if began < last.began + Self::SAME_TIME => last.passed = passed,
+            _ => exits.push_back(LayerExit { began, passed }),
+        }
+        if exits.len() > Self::MOST_EXITS {
+            exits.pop_front();
+        }
+    }
+
+    /// When a message that was ahead of an attempt that `began` then last left the layers.
+    fn last_ahead_of(&self, began: Instant) -> Option<Instant> {
+        let exits = self.exits.lock();
+        let ahead = exits.partition_point(|exit| exit.began <= began + Self::SAME_TIME);
+        exits.range(..ahead).next_back().map(|exit| exit.passed)
     }
 }

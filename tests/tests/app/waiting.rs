@@ -63,15 +63,49 @@ async fn a_limit_behind_a_buffer_costs_no_attempt() {
 
 #[tokio::test(start_paused = true)]
 async fn a_limit_of_ones_own_costs_no_attempt() {
-    let permits = Arc::new(Semaphore::new(2));
-    let limit = from_fn(move |message: Inbound, next: Next<Inbound>| {
-        let permit = Arc::clone(&permits).acquire_owned();
+    assert_no_dead_letter(limited_by_subject(slow(), 2, |_| 0), |app| app).await;
+}
+
+/// Puts the routes under two semaphores, of which `choose` picks one for each subject.
+fn limited_by_subject(routes: Router, permits: usize, choose: fn(&str) -> usize) -> Router {
+    let semaphores = [(); 2].map(|()| Arc::new(Semaphore::new(permits)));
+    routes.layer(from_fn(move |message: Inbound, next: Next<Inbound>| {
+        let permit = Arc::clone(&semaphores[choose(&message.envelope().subject)]).acquire_owned();
         async move {
             let _permit = permit.await?;
             next.run(message).await
         }
-    });
-    assert_no_dead_letter(slow().layer(limit), |app| app).await;
+    }))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_queue_for_each_tenant_costs_no_attempt() {
+    let work = async |context: Context| {
+        sleep(millis(if context.subject().as_str() == "a.big" { 1500 } else { 100 })).await;
+    };
+    let routes = Router::new().event("a.*", work.attempts(1).timeout(seconds(2)));
+    let test = shop(limited_by_subject(routes, 1, |subject| (subject == "a.big").into())).await;
+    for _ in 0..40 {
+        test.client().emit("a.big", ()).await.unwrap();
+    }
+    for _ in 0..300 {
+        sleep(millis(50)).await;
+        test.client().emit("a.small", ()).await.unwrap();
+    }
+    test.settled().await;
+    assert_eq!(test.dead_letters("shop").len(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_permit_that_a_slower_handler_keeps_costs_no_attempt() {
+    let routes = Router::new()
+        .event("a.slow", hang.attempts(1).timeout(seconds(20)))
+        .event("a.quick", nothing.attempts(1).timeout(seconds(2)));
+    let test = shop(limited_by_subject(routes, 1, |_| 0)).await;
+    emit_and_settle(&test, &["a.slow", "a.quick", "a.slow", "a.quick"]).await;
+    let letters = test.dead_letters("shop");
+    let subjects = Vec::from_iter(letters.iter().map(|letter| letter.envelope.subject.as_str()));
+    assert_eq!(subjects, ["a.slow"; 2]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -90,7 +124,21 @@ async fn a_limit_on_a_batch_handler_costs_no_attempt() {
 async fn a_limit_on_what_a_handler_emits_costs_no_attempt() {
     let forward = async |client: Client| client.emit("b", ()).await.map(drop);
     let routes = Router::new().event("a", forward);
-    assert_no_dead_letter(routes, |app| app.outbound_layer(five_a_second())).await;
+    assert_no_dead_letter(routes.clone(), |app| app.outbound_layer(five_a_second())).await;
+    let buffered = ServiceBuilder::new().buffer(1024).layer(five_a_second());
+    assert_no_dead_letter(routes, |app| app.outbound_layer(buffered)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_has_passed_the_layers_counts_against_its_handlers_timeout() {
+    let ask = async |client: Client| client.send::<()>("stuck", ()).await;
+    let routes = Router::new().event("a", ask.attempts(1).timeout(seconds(2)));
+    let (test, buffered) = (TestBroker::new().await, ServiceBuilder::new().buffer(8));
+    let routes = routes.request("stuck", hang);
+    test.start_with("shop", |app| app.outbound_layer(buffered).routes(routes)).await;
+    test.client().emit("a", ()).await.unwrap();
+    sleep(seconds(3)).await;
+    assert_eq!(test.dead_letters("shop").len(), 1);
 }
 
 #[tokio::test(start_paused = true)]
@@ -107,7 +155,7 @@ async fn a_layer_that_hangs_times_out() {
     let test = shop(Router::new().event("a", nothing.attempts(1).layer(stuck))).await;
     let start = Instant::now();
     emit_and_settle(&test, &["a"; 3]).await;
-    assert_eq!((test.dead_letters("shop").len(), start.elapsed().as_secs()), (3, 30));
+    assert_eq!((test.dead_letters("shop").len(), start.elapsed().as_secs()), (3, 31));
 }
 
 #[tokio::test(start_paused = true)]

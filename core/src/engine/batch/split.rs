@@ -14,7 +14,7 @@ use super::{BatchHandler, BatchOutcome};
 use crate::{
     HandlerError, Inbound,
     engine::{
-        attempt::{Attempt, Outcome},
+        attempt::{Attempt, Outcome, report_handler_reached},
         runner::ReportDelay,
     },
     transport::Lease,
@@ -82,8 +82,12 @@ pub(super) fn run_items(
 async fn call(handler: &BatchHandler, items: &[Item], timeout: Duration) -> BatchOutcome {
     let messages = items.iter().map(|item| item.message.clone()).collect();
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-    let (attempt, first_poll) =
-        Attempt::begin(|| handler(messages), &mut Context::from_waker(&waker));
+    let start = || {
+        // Each event has passed the layers already.
+        report_handler_reached();
+        handler(messages)
+    };
+    let (attempt, first_poll) = Attempt::begin(start, &mut Context::from_waker(&waker));
     let outcome = match first_poll {
         Poll::Ready(outcome) => outcome,
         Poll::Pending => attempt.finish(items[0].message.bound_route(), timeout, || true).await,
