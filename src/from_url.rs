@@ -8,8 +8,10 @@ use postroad_core::{
 const REDIS: [&str; 6] =
     ["redis", "rediss", "redis+sentinel", "rediss+sentinel", "redis+cluster", "rediss+cluster"];
 const KAFKA: [&str; 1] = ["kafka"];
+const NATS: [&str; 1] = ["nats"];
 
-/// The transport for a URL, such as `redis://localhost`, `kafka://localhost:9092` or `memory://`.
+/// The transport for a URL, such as `redis://localhost`, `kafka://localhost:9092`,
+/// `nats://localhost` or `memory://`.
 ///
 /// It connects when the app starts. Other adapters join with
 /// [`register_scheme`](postroad_core::transport::register_scheme).
@@ -38,18 +40,24 @@ pub fn transport(url: &str) -> Result<DynTransport> {
         #[cfg(feature = "kafka")]
         "kafka" => Ok(std::sync::Arc::new(postroad_kafka::KafkaTransport::new(url)?)),
 
+        #[cfg(feature = "nats")]
+        "nats" => {
+            let nats = postroad_nats::NatsTransport::new(url)?;
+            Ok(postroad_core::transport::IntoTransport::into_transport(nats))
+        }
+
         scheme => Err(unknown_scheme(scheme)),
     }
 }
 
 fn unknown_scheme(scheme: &str) -> Error {
-    let features = [("redis", &REDIS[..]), ("kafka", &KAFKA[..])];
+    let features = [("redis", &REDIS[..]), ("kafka", &KAFKA[..]), ("nats", &NATS[..])];
     if let Some((feature, _)) = features.iter().find(|(_, schemes)| schemes.contains(&scheme)) {
         return invalid(format!(
             "{scheme}:// needs the `{feature}` feature of postroad, which this program was built without"
         ));
     }
-    let known = [&["memory"][..], &REDIS, &KAFKA, &registered_schemes()].concat().join(", ");
+    let known = [&["memory"][..], &REDIS, &KAFKA, &NATS, &registered_schemes()].concat().join(", ");
     invalid(format!("no transport has the scheme {scheme}://; known schemes: {known}"))
 }
 

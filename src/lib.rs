@@ -1,4 +1,4 @@
-//! Events and request/reply calls between services, over Redis Streams, Kafka or memory.
+//! Events and request/reply calls between services, over Redis Streams, Kafka, NATS or memory.
 //!
 //! Handlers are async functions. A [`Router`] puts them under subjects, an [`App`] runs them on a
 //! broker, and a [`Client`] emits and calls. On each broker an event is handled at least once,
@@ -42,6 +42,7 @@
 //! |---|---|
 //! | `redis` (default) | The Redis Streams transport |
 //! | `kafka` | The Kafka transport, which builds librdkafka |
+//! | `nats` | The NATS JetStream transport |
 //! | `outbox` | The PostgreSQL outbox and inbox |
 //! | `http` | Health and metrics endpoints |
 //! | `otel` | OpenTelemetry tracing |
@@ -87,6 +88,8 @@ pub use postroad_interceptors::{
 #[cfg(feature = "kafka")]
 pub use postroad_kafka as kafka;
 pub use postroad_memory as memory;
+#[cfg(feature = "nats")]
+pub use postroad_nats as nats;
 #[cfg(feature = "outbox")]
 pub use postroad_outbox as outbox;
 #[cfg(feature = "redis")]

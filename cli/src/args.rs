@@ -8,7 +8,7 @@ use crate::{
     bench, broker::Broker, dlq, emit, outbox, replica, send, service, status, tail, text::terminal,
 };
 
-/// Emit, call, listen and look into a Postroad system on Redis or Kafka
+/// Emit, call, listen and look into a Postroad system on Redis, Kafka or NATS
 #[derive(Parser)]
 #[command(name = "postroad", version, max_term_width = 100, after_help = EXAMPLES)]
 pub struct Cli {

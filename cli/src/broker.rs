@@ -11,7 +11,7 @@ pub const OWN_SERVICE: &str = "postroad-cli";
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Broker")]
 pub struct Broker {
-    /// Such as redis://localhost:6379 or kafka://localhost:9092
+    /// Such as redis://localhost:6379, kafka://localhost:9092 or nats://localhost:4222
     #[arg(long, global = true, env = "POSTROAD_URL", hide_env_values = true)]
     pub url: Option<String>,
     /// Keeps systems apart on one broker

@@ -160,6 +160,7 @@ groups! { $
     }
     keys_across_replicas plain {
         keep_order_while_scaling: KeyOrder,
+        return_to_a_replica_that_had_them: KeyOrder,
         keep_order_when_addressed: KeyOrder,
         keep_order_through_a_crash: KeyOrder,
     }

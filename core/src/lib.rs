@@ -3,7 +3,9 @@
 //!
 //! Services depend on the `postroad` crate. This one is for those who write a transport or a layer.
 
+pub mod broker;
 mod client;
+mod cluster;
 mod component;
 mod context;
 mod contract;

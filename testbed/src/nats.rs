@@ -7,7 +7,7 @@ use crate::{Port, program};
 pub struct Nats {
     server: Server,
     port: Port,
-    _scratch: Scratch,
+    scratch: Scratch,
 }
 
 impl Nats {
@@ -24,7 +24,7 @@ impl Nats {
             "--store_dir",
         ]);
         command.arg(scratch.path());
-        Self { server: Server::start(command, "Server is ready"), port, _scratch: scratch }
+        Self { server: Server::start(command, "Server is ready"), port, scratch }
     }
 
     /// `nats://127.0.0.1:PORT`.
@@ -35,6 +35,13 @@ impl Nats {
     /// The port that clients connect to.
     pub fn port(&self) -> u16 {
         self.port.number()
+    }
+
+    /// Kills the server, and starts it again on the same port with none of its data.
+    pub fn restart_empty(&self) {
+        self.kill();
+        std::fs::remove_dir_all(self.scratch.path().join("jetstream")).expect("erase the data");
+        self.restart();
     }
 
     fault_controls!();

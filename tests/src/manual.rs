@@ -10,8 +10,8 @@ macro_rules! pages {
 
         #[test]
         fn every_page_with_a_sample_is_compiled() {
-            // The last two are the documentation of a module and of a crate.
-            let compiled = [$($path,)* "docs/testing.md", "docs/writing-a-transport.md"];
+            // The last is the documentation of a module.
+            let compiled = [$($path,)* "docs/testing.md"];
             for page in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs")).unwrap() {
                 let path = page.unwrap().path();
                 let has_sample = std::fs::read_to_string(&path).unwrap().contains("```rust");
@@ -30,8 +30,11 @@ pages! {
     kafka: "docs/kafka.md",
     metrics: "docs/metrics.md",
     migration: "docs/migration.md",
+    nats: "docs/nats.md",
     operations: "docs/operations.md",
     outbox: "docs/outbox.md",
     services: "docs/services.md",
     tracing: "docs/tracing.md",
+    transport_trait: "docs/transport-trait.md",
+    writing_a_transport: "docs/writing-a-transport.md",
 }

@@ -1,17 +1,15 @@
 //! Postroad's in-memory broker, for tests and for services that share one process.
 //!
-//! It is a real broker: it keeps history, a backlog for each service and dead letters, and gives
-//! the guarantees of the others for as long as the process lives. It uses tokio's clock alone, so
-//! it works while that is paused.
+//! It implements the small interface of [`postroad_core::broker`], so routing, shards, rebalances and
+//! progress are the code that runs on a real broker. It keeps its guarantees for as long as the process
+//! lives. It uses tokio's clock alone, so it works while that is paused.
 
-mod brake;
 mod broker;
-mod history;
 mod link;
-mod namespace;
-mod operations;
-mod queue;
+mod log;
 mod state;
+mod store;
+mod subscription;
 mod transport;
 
 pub use broker::MemoryBroker;

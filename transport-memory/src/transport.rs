@@ -1,41 +1,98 @@
 //! The broker as one app sees it.
 
-use std::{
-    fmt,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{fmt, sync::Arc, time::Duration};
 
-use async_trait::async_trait;
-use parking_lot::MutexGuard;
+use parking_lot::Mutex;
 use postroad_core::{
-    Counter, Envelope, Error, ErrorKind, Pattern, Result, check_name,
+    Envelope, Error, ErrorKind, Pattern, Result, SmolStr, async_trait,
+    broker::{Broker, Connector, Managed},
+    check_name,
     transport::{
         Deliveries, Identity, MicroserviceTransport, Operations, Reply, Subscriptions,
         TransportHealth,
     },
 };
+use tokio::task::AbortHandle;
 
 use crate::{
     MemoryBroker,
-    link::{Connection, Link, pump},
-    namespace::Replica,
-    state::{Publish, Published, State},
+    link::Link,
+    log::LinkId,
+    state::{State, take_one},
 };
+
+/// This broker knows when a replica ends, so no lease has to run out for that. A long one makes
+/// heartbeats rare, which lets a day pass at once on a paused clock.
+const LEASE: Duration = Duration::from_secs(24 * 3600);
 
 /// One app's connection to a [`MemoryBroker`].
 ///
 /// A clone is the same connection: keep one to [`crash`](Self::crash) it. Each app needs its own,
 /// from [`MemoryBroker::transport`].
 #[derive(Clone)]
-pub struct MemoryTransport {
+pub struct MemoryTransport(Arc<Inner>);
+
+struct Inner {
     broker: MemoryBroker,
-    connection: Arc<OnceLock<Connection>>,
+    link: LinkId,
+    managed: Managed,
+    replica: Mutex<SmolStr>,
+    /// The task that holds the replica's [`Presence`].
+    presence: Mutex<Option<AbortHandle>>,
+}
+
+/// Makes the links of one app.
+pub(crate) struct Dialler {
+    pub state: Arc<Mutex<State>>,
+    pub link: LinkId,
+    pub ignores_outages: bool,
+}
+
+#[async_trait]
+impl Connector for Dialler {
+    fn name(&self) -> &'static str {
+        "memory"
+    }
+
+    async fn connect(&self, identity: &Identity) -> Result<Box<dyn Broker>> {
+        let link = Link {
+            id: self.link,
+            state: Arc::clone(&self.state),
+            namespace: identity.settings.namespace.as_str().into(),
+            ignores_outages: self.ignores_outages,
+        };
+        drop(link.reach()?);
+        Ok(Box::new(link))
+    }
+}
+
+/// Says that a replica has ended when dropped. A task holds it, so that it also ends with its runtime.
+struct Presence {
+    state: Arc<Mutex<State>>,
+    link: LinkId,
+    replica: SmolStr,
+}
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        let mut state = self.state.lock();
+        state.listeners.remove(&self.link);
+        state.ended.insert(self.replica.clone());
+        state.wake_all();
+    }
 }
 
 impl MemoryTransport {
     pub(crate) fn on(broker: MemoryBroker) -> Self {
-        Self { broker, connection: Arc::default() }
+        let (state, link) = (Arc::clone(&broker.state), broker.state.lock().next_number());
+        let managed = Managed::new(Dialler { state, link, ignores_outages: false });
+        Self(Arc::new(Inner {
+            broker,
+            link,
+            managed,
+            replica: Mutex::default(),
+            presence: Mutex::default(),
+        }))
     }
 
     /// A connection to a broker of its own for `memory://`, and for `memory://name` to the one that
@@ -57,142 +114,108 @@ impl MemoryTransport {
 
     /// The broker that it connects to.
     pub fn broker(&self) -> &MemoryBroker {
-        &self.broker
+        &self.0.broker
     }
 
     /// Acts as if the app's process had been killed: its handlers are cancelled, nothing that it
     /// does reaches the broker any more, and other replicas take over its work at once.
     pub fn crash(&self) {
-        if let Some(connection) = self.connection.get() {
-            self.broker.state.lock().crash(&connection.link);
+        self.0.managed.crash();
+        self.stop_listening();
+    }
+
+    fn stop_listening(&self) {
+        let mut state = self.0.broker.state.lock();
+        state.listeners.remove(&self.0.link);
+        state.note_write();
+    }
+
+    fn fail_if_told_to(&self) -> Result<()> {
+        if take_one(&mut self.0.broker.state.lock().faults.publishes_to_fail) {
+            return Err(Error::new(ErrorKind::PublishFailed, "the broker refused the write"));
+        }
+        Ok(())
+    }
+}
+
+impl Inner {
+    fn end_presence(&self) {
+        if let Some(task) = self.presence.lock().take() {
+            task.abort();
         }
     }
+}
 
-    fn link(&self) -> Result<&Arc<Link>> {
-        let unused = || Error::new(ErrorKind::Unavailable, "the transport has not been started");
-        self.connection.get().map(|connection| &connection.link).ok_or_else(unused)
-    }
-
-    /// The broker's state, if this connection can reach it.
-    pub(crate) fn reach(&self) -> Result<(MutexGuard<'_, State>, &Arc<Link>)> {
-        let link = self.link()?;
-        let state = self.broker.state.lock();
-        state.check_reachable(link)?;
-        Ok((state, link))
-    }
-
-    async fn publish(&self, link: &Arc<Link>, message: Publish) -> Result<()> {
-        let published = self.broker.state.lock().publish(link, message)?;
-        let mut confirmation = match published {
-            Published::Now(None) => return Ok(()),
-            Published::Now(Some(pause)) => {
-                Box::pin(pause.wait()).await;
-                return Ok(());
-            }
-            Published::Later(confirmation) => confirmation,
-        };
-        let limit = link.identity.settings.publish_timeout;
-        let unconfirmed = |kind, why: &str| Err(Error::new(kind, why));
-        // Boxed to keep the usual future small.
-        match Box::pin(tokio::time::timeout(limit, &mut confirmation)).await {
-            Ok(Ok(stored)) => stored,
-            Ok(Err(_)) => unconfirmed(ErrorKind::Shutdown, "the app stopped during an outage"),
-            Err(_) => unconfirmed(ErrorKind::PublishFailed, "the broker is down"),
-        }
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.end_presence();
     }
 }
 
 #[async_trait]
 impl MicroserviceTransport for MemoryTransport {
     fn name(&self) -> &'static str {
-        "memory"
+        self.0.managed.name()
     }
 
     async fn init(&self, identity: &Identity) -> Result<()> {
-        let mut state = self.broker.state.lock();
-        let link = Arc::new(Link::new(state.next_number(), identity.clone()));
-        state.check_reachable(&link)?;
-        state.namespace(&link);
-        drop(state);
-        self.connection.set(Connection { broker: self.broker.clone(), link }).map_err(|_| {
-            let fix =
-                "this transport belongs to another app: take a new one from `broker.transport()`";
-            Error::new(ErrorKind::InvalidConfig, fix)
-        })
+        let mut identity = identity.clone();
+        identity.settings.lease = LEASE;
+        self.0.managed.init(&identity).await?;
+        *self.0.replica.lock() = identity.replica;
+        Ok(())
     }
 
     async fn listen(&self, wanted: Subscriptions) -> Result<Deliveries> {
-        let (feed, deliveries) = Deliveries::channel(&wanted);
-        if wanted.is_empty() {
-            return Ok(deliveries);
+        let is_listener = !wanted.is_empty();
+        let deliveries = self.0.managed.listen(wanted).await?;
+        if is_listener {
+            let (state, link) = (Arc::clone(&self.0.broker.state), self.0.link);
+            state.lock().listeners.insert(link);
+            let presence = Presence { state, link, replica: self.0.replica.lock().clone() };
+            let task = tokio::spawn(async move {
+                let _presence = presence;
+                std::future::pending::<()>().await;
+            });
+            *self.0.presence.lock() = Some(task.abort_handle());
         }
-        let (mut state, link) = self.reach()?;
-        let space = state.namespace(link);
-        if space.replicas.contains_key(&link.id) {
-            return Err(Error::new(ErrorKind::InvalidConfig, "this transport listens already"));
-        }
-        let (broker, link) = (self.broker.clone(), Arc::clone(link));
-        space.join(Replica {
-            broker: broker.clone(),
-            link: Arc::clone(&link),
-            feed: feed.clone(),
-            wanted,
-            reads: Default::default(),
-        });
-        drop(state);
-        let supervisor = link.identity.supervisor.clone();
-        tokio::spawn(
-            supervisor.watch("the memory reader", pump(Connection { broker, link }, feed)),
-        );
         Ok(deliveries)
     }
 
     async fn send(&self, request: Envelope) -> Reply {
-        let link = self.link()?;
-        let call = link.calls.register(request.id.clone());
-        self.publish(link, Publish::Request(Arc::new(request))).await?;
-        call.reply().await
+        self.fail_if_told_to()?;
+        self.0.managed.send(request).await
     }
 
     async fn emit(&self, event: Envelope) -> Result<()> {
-        let link = self.link()?;
-        self.publish(link, Publish::Event(Arc::new(event))).await?;
-        // A loop of emits would otherwise keep the thread.
-        tokio::task::coop::consume_budget().await;
-        Ok(())
+        self.fail_if_told_to()?;
+        self.0.managed.emit(event).await
     }
 
     async fn destroy(&self) -> Result<()> {
-        if let Ok(link) = self.link() {
-            self.broker.state.lock().disconnect(link);
-        }
-        Ok(())
+        self.stop_listening();
+        let destroyed = self.0.managed.destroy().await;
+        self.0.end_presence();
+        destroyed
     }
 
     fn health(&self) -> TransportHealth {
-        match self.reach() {
-            Ok(_) => TransportHealth::default().with_latency(Duration::ZERO),
-            Err(error) => TransportHealth::down(error.message()),
+        if self.0.broker.state.lock().faults.is_down {
+            return TransportHealth::down("the broker is down");
         }
+        self.0.managed.health()
     }
 
     async fn sibling_patterns(&self) -> Result<Vec<Pattern>> {
-        let (mut state, link) = self.reach()?;
-        let service = state.namespace(link).services.get(&link.identity.service);
-        Ok(service.into_iter().flat_map(|service| &service.patterns).cloned().collect())
+        self.0.managed.sibling_patterns().await
     }
 
     async fn hand_over(&self, pattern: &Pattern, event: Envelope) -> Result<()> {
-        let (mut state, link) = self.reach()?;
-        let history_limit = state.history_limit;
-        let Identity { service, counters, .. } = &link.identity;
-        let trimmed = state.namespace(link).hand_over(service, pattern, event, history_limit);
-        counters.add(Counter::UnsubscribedTrimmed, trimmed);
-        Ok(())
+        self.0.managed.hand_over(pattern, event).await
     }
 
     fn operations(&self) -> Option<&dyn Operations> {
-        Some(self)
+        self.0.managed.operations()
     }
 }
 

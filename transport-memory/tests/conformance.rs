@@ -5,11 +5,13 @@
 
 use std::time::Duration;
 
-use async_trait::async_trait;
 use postroad_conformance::{
     DataLoss, Fixture, Freezable, Outage, RefuseDeadLetters, Timings, suite,
 };
-use postroad_core::transport::{DynTransport, IntoTransport};
+use postroad_core::{
+    async_trait,
+    transport::{DynTransport, IntoTransport},
+};
 use postroad_memory::MemoryBroker;
 
 suite! {

@@ -10,6 +10,9 @@ macro_rules! on_each_broker {
         mod redis {
             $(#[tokio::test] async fn $scenario() { super::$scenario(super::Sandbox::on_redis()).await; })*
         }
+        mod nats {
+            $(#[tokio::test] async fn $scenario() { super::$scenario(super::Sandbox::on_nats()).await; })*
+        }
         mod kafka {
             $(#[tokio::test] async fn $scenario() { super::$scenario(super::Sandbox::on_kafka()).await; })*
         }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use postroad::{App, AppBuilder};
-use postroad_testbed::{Kafka, Process, Redis, eventually};
+use postroad_testbed::{Kafka, Nats, Process, Redis, eventually};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -15,6 +15,7 @@ pub struct Sandbox {
     pub url: String,
     pub namespace: String,
     redis: Option<Redis>,
+    _nats: Option<Nats>,
     directory: TempDir,
 }
 
@@ -82,9 +83,20 @@ impl Sandbox {
         Self::at(&Kafka::shared().url())
     }
 
+    pub fn on_nats() -> Self {
+        let nats = Nats::start();
+        Self { url: nats.url(), _nats: Some(nats), ..Self::at("") }
+    }
+
     pub fn at(url: &str) -> Self {
         let namespace = format!("cli-{:08x}", fastrand::u32(..));
-        Self { url: url.into(), namespace, redis: None, directory: TempDir::new().unwrap() }
+        Self {
+            url: url.into(),
+            namespace,
+            redis: None,
+            _nats: None,
+            directory: TempDir::new().unwrap(),
+        }
     }
 
     pub fn redis(&self) -> &Redis {

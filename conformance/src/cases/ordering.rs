@@ -116,6 +116,20 @@ pub mod keys_across_replicas {
         journal.assert_key_order();
     }
 
+    /// A replica gets back the keys that it gave to a sibling, once that one stops.
+    pub async fn return_to_a_replica_that_had_them(rig: &Rig) {
+        let journal = Journal::default();
+        let sender = rig.sender().await;
+        let sent = under_load(&sender.client, async {
+            join_in(rig, &journal, "staying").await;
+            join_in(rig, &journal, "passing").await.stop().await;
+        })
+        .await;
+        emit_keyed(&sender.client, sent..sent + KEYS).await;
+        rig.until_handled(&journal, 0..sent + KEYS).await;
+        journal.assert_key_order();
+    }
+
     /// Events sent with `to` keep order among themselves while a replica replaces another.
     pub async fn keep_order_when_addressed(rig: &Rig) {
         let journal = Journal::default();

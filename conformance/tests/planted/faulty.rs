@@ -172,6 +172,7 @@ impl MicroserviceTransport for Faulty {
 
     async fn destroy(&self) -> Result<()> {
         if self.fault == Some(Fault::NeverSignsOff) {
+            std::mem::forget(Arc::clone(&self.inner));
             return Ok(());
         }
         self.inner.destroy().await
@@ -249,6 +250,10 @@ fn tamper(
         _ => {}
     }
     let (inner, tag) = delivery.receipt.parts();
+    if fault == Some(Fault::NeverSignsOff) {
+        // A replica stays for as long as it may have something to settle.
+        std::mem::forget(Arc::clone(inner));
+    }
     let settler = Arc::new(Settler {
         inner: Arc::clone(inner),
         lease,

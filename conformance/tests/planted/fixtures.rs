@@ -11,9 +11,7 @@ use postroad_conformance::{
 };
 use postroad_core::{
     Envelope, Settings, async_trait,
-    transport::{
-        DynTransport, Identity, MicroserviceTransport, Operations, ServiceStatus, Subscriptions,
-    },
+    transport::{DynTransport, Identity, MicroserviceTransport, ServiceStatus, Subscriptions},
 };
 use postroad_memory::{MemoryBroker, MemoryTransport};
 use postroad_redis::RedisTransport;
@@ -52,7 +50,7 @@ impl Planted {
     }
 
     async fn status(&self, namespace: &str) -> Vec<ServiceStatus> {
-        self.observer(namespace).await.status(None).await.unwrap()
+        self.observer(namespace).await.operations().unwrap().status(None).await.unwrap()
     }
 }
 
@@ -134,7 +132,7 @@ impl SmallHistory for Planted {
         let observer = self.observer(namespace).await;
         let pattern = format!("{first_segment}.*").parse().unwrap();
         let _unread = observer.listen(Subscriptions::new(vec![pattern], vec![])).await.unwrap();
-        let status = observer.status(Some("observer")).await.unwrap();
+        let status = observer.operations().unwrap().status(Some("observer")).await.unwrap();
         status[0].backlogs.iter().map(|backlog| backlog.unread as u32).sum()
     }
 }
@@ -143,7 +141,8 @@ impl SmallHistory for Planted {
 impl IdleExpiry for Planted {
     async fn expire_idle_state(&self, namespace: &str, service: &str) {
         if self.fault == Some(Fault::LetsAPositionExpire) {
-            self.observer(namespace).await.remove_service(service, None).await.unwrap();
+            let observer = self.observer(namespace).await;
+            observer.operations().unwrap().remove_service(service, None).await.unwrap();
         }
     }
 }

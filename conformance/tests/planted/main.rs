@@ -58,7 +58,7 @@ caught! {
         by stops::finish_or_release_what_is_in_hand, "were not released";
     changed_id: ChangesTheId by ids::stay_the_same, "the id changed";
     dropped_headers: DropsHeaders by headers::reach_handlers_and_dead_letters, "header tenant";
-    dropped_key: DropsTheKey by keys::hold_up_only_their_own_events, "(0, None)";
+    dropped_key: DropsTheKey by keys::hold_up_only_their_own_events, "overtook an event of their key";
     empty_tombstone: TakesATombstoneAsEmpty by raw_bytes::arrive_unchanged, "[None";
     reordered_key: LetsLaterEventsOvertake by keys::keep_the_order_of_a_bulk_emit, "out of order";
     forgotten_progress: ForgetsProgress by progress::survives_a_clean_stop, "were not kept";

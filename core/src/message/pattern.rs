@@ -3,13 +3,14 @@
 use std::{fmt, str::FromStr};
 
 use foldhash::HashMap;
+use serde::{Deserialize, Deserializer, Serialize, de};
 use smol_str::SmolStr;
 
 use super::subject::{check_segments, first_segment, misnamed};
 use crate::{Error, Result, Subject};
 
 /// A subject in which a `*` segment stands for one or more segments.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub struct Pattern(SmolStr);
 
 impl Pattern {
@@ -46,6 +47,12 @@ impl Pattern {
 impl From<Subject> for Pattern {
     fn from(subject: Subject) -> Self {
         Self(subject.as_str().into())
+    }
+}
+
+impl<'de> Deserialize<'de> for Pattern {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::new(&SmolStr::deserialize(deserializer)?).map_err(de::Error::custom)
     }
 }
 

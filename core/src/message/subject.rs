@@ -2,12 +2,13 @@
 
 use std::{borrow::Cow, fmt, ops::Deref, str::FromStr};
 
+use serde::{Deserialize, Deserializer, Serialize, de};
 use smol_str::SmolStr;
 
 use crate::{Error, ErrorKind, Result};
 
 /// The name that a message is sent under: segments joined by dots, such as `order.created`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub struct Subject(SmolStr);
 
 impl Subject {
@@ -129,6 +130,12 @@ impl Deref for Subject {
 impl AsRef<str> for Subject {
     fn as_ref(&self) -> &str {
         &self.0
+    }
+}
+
+impl<'de> Deserialize<'de> for Subject {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::new(&SmolStr::deserialize(deserializer)?).map_err(de::Error::custom)
     }
 }
 

@@ -210,7 +210,7 @@ impl Lane {
     /// How much to read now, or `None` to leave the backlog in the broker.
     pub fn room(&self) -> Option<Room> {
         let state = self.0.state.lock();
-        state.offered.less(state.queued).filter(|_| !state.closed)
+        if state.closed { None } else { state.offered.less(state.queued) }
     }
 
     /// Waits for room. After [`Feed::stopped`] none ever comes.

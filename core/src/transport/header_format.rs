@@ -165,7 +165,8 @@ impl HeaderFormat {
             Err(defect) => (Envelope::undecodable(id, Bytes::new()), Some(defect)),
         };
         envelope.key = own.bytes(own.key).map(|key| key.into_owned().into()).or(key);
-        envelope.payload = body.filter(|_| own.null.is_none() || defect.is_some());
+        let is_null = own.null.is_some() && defect.is_none();
+        envelope.payload = if is_null { None } else { body };
         if let (Self::Text, Some(packed)) = (self, own.packed_headers) {
             unpack(packed, &mut envelope.headers);
         }

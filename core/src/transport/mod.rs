@@ -6,6 +6,7 @@
 mod calls;
 mod delivery;
 mod feed;
+mod hash;
 mod header_format;
 mod lease;
 mod operations;
@@ -24,6 +25,7 @@ use smol_str::SmolStr;
 pub use calls::{PendingCall, PendingCalls};
 pub use delivery::{DeadLetter, Delivery, HandlerProgress, Progress, Receipt, Settle, SoloRun};
 pub use feed::{Deliveries, Feed, Lane, Room, RoomWatch};
+pub use hash::stable_hash;
 pub use header_format::{Decoded, HeaderFormat, RawHeader};
 pub use lease::Lease;
 pub use operations::{Backlog, Operations, ServiceStatus, StoredDeadLetter};

@@ -11,7 +11,7 @@ type Factory = fn(&str) -> Result<DynTransport>;
 
 static SCHEMES: Mutex<BTreeMap<&'static str, Factory>> = Mutex::new(BTreeMap::new());
 
-/// Makes `postroad::transport` pass URLs of this scheme, such as `nats`, to `factory`.
+/// Makes `postroad::transport` pass URLs of this scheme, such as `amqp`, to `factory`.
 pub fn register_scheme(scheme: &'static str, factory: fn(&str) -> Result<DynTransport>) {
     SCHEMES.lock().insert(scheme, factory);
 }

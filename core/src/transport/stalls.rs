@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
+use tokio::sync::watch;
 
 use super::vitals::retry;
 use crate::{Envelope, Result};
@@ -91,11 +92,17 @@ pub struct Stall {
 pub struct Stalls {
     replica: SmolStr,
     by_kind: Arc<Mutex<BTreeMap<StallKind, Stall>>>,
+    kinds_changed: watch::Sender<()>,
 }
 
 impl Stalls {
     pub(super) fn new(replica: SmolStr) -> Self {
-        Self { replica, by_kind: Arc::default() }
+        Self { replica, by_kind: Arc::default(), kinds_changed: watch::Sender::new(()) }
+    }
+
+    /// Changes when the first stall of a kind begins, and when the last one ends.
+    pub(crate) fn watch_kinds(&self) -> watch::Receiver<()> {
+        self.kinds_changed.subscribe()
     }
 
     /// Reports a piece of work as stalled, until the guard is dropped. `detail` must hold no secret.
@@ -112,6 +119,7 @@ impl Stalls {
             let (since, replica) = (Envelope::now(), self.replica.to_string());
             by_kind.insert(kind, Stall { kind, detail: detail.clone(), count: 1, since, replica });
             drop(by_kind);
+            self.kinds_changed.send_replace(());
             tracing::warn!(kind = kind.name(), detail, "work is stalled");
         }
         StallGuard { stalls: self.clone(), kind }
@@ -156,6 +164,7 @@ impl Drop for StallGuard {
         if stall.count == 0 {
             by_kind.remove(&self.kind);
             drop(by_kind);
+            self.stalls.kinds_changed.send_replace(());
             tracing::info!(kind = self.kind.name(), "a stall has ended");
         }
     }

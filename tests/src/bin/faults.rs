@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use clap::{
-    CommandFactory, Parser,
+    CommandFactory, Parser, ValueEnum,
     builder::{PossibleValuesParser, TypedValueParser},
     error::ErrorKind,
 };
@@ -44,8 +44,8 @@ enum Command {
 
 /// Measurements restart the whole broker, and read the processor time of one process.
 fn one_node() -> impl TypedValueParser<Value = BrokerKind> {
-    PossibleValuesParser::new(["redis", "kafka"])
-        .map(|name| if name == "redis" { BrokerKind::Redis } else { BrokerKind::Kafka })
+    PossibleValuesParser::new(["redis", "kafka", "nats"])
+        .try_map(|name| BrokerKind::from_str(&name, false))
 }
 
 #[tokio::main(worker_threads = 2)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use postroad_testbed::{Kafka, KafkaCluster, Proxy, Redis, RedisCluster};
+use postroad_testbed::{Kafka, KafkaCluster, Nats, Proxy, Redis, RedisCluster};
 
 /// Which broker to start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -11,6 +11,8 @@ pub enum BrokerKind {
     Redis,
     /// One Kafka node.
     Kafka,
+    /// One NATS server.
+    Nats,
     /// A Redis Cluster of three primaries, each with a replica.
     RedisCluster,
     /// Three Kafka nodes on Kafka's default settings.
@@ -43,6 +45,8 @@ pub enum Broker {
     Redis(Box<(Redis, Proxy)>),
     /// Kafka, which has its own.
     Kafka(Box<Kafka>),
+    /// NATS and its proxy.
+    Nats(Box<(Nats, Proxy)>),
     /// A Redis Cluster and its routes.
     RedisCluster(RedisCluster, Vec<Vec<Proxy>>),
     /// A Kafka cluster, which has its own.
@@ -55,6 +59,7 @@ macro_rules! on_node {
         match $broker {
             Broker::Redis(redis) => redis.0.$method(),
             Broker::Kafka(kafka) => kafka.$method(),
+            Broker::Nats(nats) => nats.0.$method(),
             Broker::RedisCluster(cluster, _) => cluster.nodes()[$node].$method(),
             Broker::KafkaCluster(cluster) => cluster.nodes()[$node].$method(),
         }
@@ -67,6 +72,11 @@ impl Broker {
         match kind {
             BrokerKind::Redis => Self::redis(&["--appendonly", "yes", "--appendfsync", "always"]),
             BrokerKind::Kafka => Self::Kafka(Box::new(Kafka::builder().behind_proxy().start())),
+            BrokerKind::Nats => {
+                let nats = Nats::start();
+                let proxy = Proxy::start(nats.port());
+                Self::Nats(Box::new((nats, proxy)))
+            }
             BrokerKind::RedisCluster => {
                 let cluster = RedisCluster::with_replicas(&["--appendonly", "yes"]);
                 let routes = (0..KafkaCluster::ROUTES).map(|_| cluster.proxies()).collect();
@@ -87,6 +97,7 @@ impl Broker {
         match self {
             Self::Redis(redis) => redis.0.url(),
             Self::Kafka(kafka) => format!("kafka://{}", kafka.direct_address()),
+            Self::Nats(nats) => nats.0.url(),
             Self::RedisCluster(cluster, _) => format!("redis+cluster://{}", cluster.addresses()),
             Self::KafkaCluster(cluster) => cluster.url(),
         }
@@ -94,7 +105,7 @@ impl Broker {
 
     pub(super) fn routes(&self) -> usize {
         match self {
-            Self::Redis(_) | Self::Kafka(_) => 1,
+            Self::Redis(_) | Self::Kafka(_) | Self::Nats(_) => 1,
             Self::RedisCluster(_, routes) => routes.len(),
             Self::KafkaCluster(_) => KafkaCluster::ROUTES,
         }
@@ -105,6 +116,7 @@ impl Broker {
             Self::Redis(_) => "redis",
             Self::RedisCluster(..) => "redis+cluster",
             Self::Kafka(_) | Self::KafkaCluster(_) => "kafka",
+            Self::Nats(_) => "nats",
         };
         let addresses: Vec<_> = self.route(route).into_iter().map(Proxy::address).collect();
         format!("{scheme}://{}", addresses.join(","))
@@ -115,6 +127,7 @@ impl Broker {
         match self {
             Self::Redis(redis) => vec![&redis.1],
             Self::Kafka(kafka) => vec![kafka.proxy()],
+            Self::Nats(nats) => vec![&nats.1],
             Self::RedisCluster(_, routes) => routes[route].iter().collect(),
             Self::KafkaCluster(cluster) => {
                 cluster.nodes().iter().map(|node| node.proxy(route)).collect()
@@ -127,12 +140,12 @@ impl Broker {
         (0..self.routes()).flat_map(|route| self.route(route))
     }
 
-    /// Empty if the broker is Kafka.
+    /// Empty if the broker is not Redis.
     pub(super) fn redis_nodes(&self) -> &[Redis] {
         match self {
             Self::Redis(redis) => std::slice::from_ref(&redis.0),
             Self::RedisCluster(cluster, _) => cluster.nodes(),
-            Self::Kafka(_) | Self::KafkaCluster(_) => &[],
+            Self::Kafka(_) | Self::KafkaCluster(_) | Self::Nats(_) => &[],
         }
     }
 

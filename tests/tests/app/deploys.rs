@@ -1,7 +1,7 @@
 //! Deploys that change a service's handlers while events are half done.
 
 use postroad::{
-    Admin, Attempts, Backoff, Context, Counter, DeadLetterFilter, Endpoint, Handler, Router,
+    Admin, Attempts, Backoff, Context, Counter, DeadLetterFilter, Endpoint, Handler, Json, Router,
     testing::TestBroker,
 };
 use postroad_core::Outlet;
@@ -143,6 +143,7 @@ async fn events_of_a_pattern_that_no_replica_runs_are_bounded_and_their_trimming
         test.client().emit("order.paid", ()).key(n % 3).await.unwrap();
     }
     test.settled().await;
+    sleep(UNTIL_TRIMMED).await;
     test.start("shop", new()).await;
     test.settled().await;
 
@@ -183,5 +184,42 @@ async fn a_misspelt_target_is_a_stall_again_after_its_events_were_dropped() {
         Admin::new(&test.client()).remove_service("typo").await.unwrap();
         sleep(seconds(30)).await;
         assert_eq!(shop.health().stalls, []);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn events_that_were_set_aside_never_run_beside_others_of_their_key() {
+    let (notes, test) = (Notes::default(), TestBroker::new().await);
+    let old = || Router::new().event("order.created", nothing);
+    let new = || {
+        let notes = notes.clone();
+        let pay = move |Json(key): Json<u32>| async move {
+            notes.add(format!("{key} starts"));
+            take_a_second().await;
+            notes.add(format!("{key} ends"));
+        };
+        old().event("order.paid", pay)
+    };
+    let pay_all = async || {
+        for n in 0..12 * 20 {
+            test.client().emit("order.paid", &(n % 12)).key(n % 12).await.unwrap();
+        }
+        test.settled().await;
+    };
+    test.start("shop", new()).await.stop().await.unwrap();
+    let rolled_back = test.start("shop", old()).await;
+    pay_all().await;
+    rolled_back.stop().await.unwrap();
+    for _ in 0..3 {
+        test.start("shop", new()).await;
+    }
+    sleep(seconds(3)).await;
+    pay_all().await;
+
+    let story = notes.take();
+    assert_eq!(story.len(), 2 * 2 * 12 * 20);
+    for key in 0..12 {
+        let own = Vec::from_iter(story.iter().filter(|note| note.starts_with(&format!("{key} "))));
+        assert!(own.windows(2).all(|pair| pair[0] != pair[1]), "{own:?}");
     }
 }

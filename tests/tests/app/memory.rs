@@ -27,10 +27,11 @@ async fn history_is_bounded_but_a_stopped_service_misses_nothing() {
     emit_and_settle(&test, &["order.created"; 200]).await;
 
     for (service, from, count) in [
+        ("old", StartFrom::Now, 200),
         ("new", StartFrom::Beginning, 5),
         ("live", StartFrom::Now, 0),
-        ("old", StartFrom::Now, 200),
     ] {
+        sleep(UNTIL_TRIMMED).await;
         test.start_with(service, |app| app.start_from(from).routes(listen())).await;
         test.settled().await;
         assert_eq!(notes.take().len(), count, "{service}");
@@ -73,6 +74,7 @@ async fn trimming_what_nobody_subscribes_to_is_counted() {
     let test = TestBroker::new().await;
     test.set_history_limit(5);
     emit_and_settle(&test, &["a"; 57]).await;
+    sleep(UNTIL_TRIMMED).await;
 
     let client = test.client();
     assert_eq!(
@@ -97,7 +99,7 @@ async fn an_old_replica_hands_over_what_only_a_new_one_handles() {
 async fn a_replica_that_joins_takes_its_share_of_keyed_events() {
     let (test, start) = (TestBroker::new().await, Instant::now());
     let client = test.client();
-    client.emit_all((0..1000).map(|n| client.emit("a", ()).key(n % 100))).await.unwrap();
+    client.emit_all((0..1000).map(|n| client.emit("a", ()).key(n % 500))).await.unwrap();
     for _ in 0..2 {
         let routes = Router::new().event("a", take_a_second);
         test.start_with("shop", |app| app.concurrency(10).routes(routes)).await;
@@ -106,7 +108,8 @@ async fn a_replica_that_joins_takes_its_share_of_keyed_events() {
 
     test.settled().await;
 
-    assert!((55..=57).contains(&start.elapsed().as_secs()), "{:?}", start.elapsed());
+    // One replica needs 100 s. Two need 55 s if their shards happen to have equal work.
+    assert!((55..=65).contains(&start.elapsed().as_secs()), "{:?}", start.elapsed());
 }
 
 #[tokio::test(start_paused = true)]
@@ -181,7 +184,8 @@ async fn operations_show_watch_and_remove() {
     emit_and_settle(&test, &["a.three", "b", "b"]).await;
     sleep(seconds(3)).await;
     operations.remove_service("shop", Some(&pattern)).await.unwrap();
-    let [left] = &status().await.unwrap().backlogs[..] else { panic!("one backlog is left") };
+    let [left, inbox] = &status().await.unwrap().backlogs[..] else { panic!("two are left") };
+    assert_eq!((&*inbox.source, inbox.unread), ("(inbox)", 0));
     assert_eq!(
         (&*left.source, left.unread, left.age, left.is_read),
         ("b", 2, Some(seconds(3)), false)

@@ -67,3 +67,6 @@ pub async fn take_a_second() {
 pub async fn hang() {
     std::future::pending().await
 }
+
+/// The broker is trimmed at most a minute after its last traffic.
+pub const UNTIL_TRIMMED: Duration = Duration::from_secs(61);

@@ -115,7 +115,7 @@ async fn a_crashed_replicas_work_is_taken_over_in_order() {
     test.settled().await;
 
     assert_eq!(test.emitted::<(u32, u32)>("out"), [(0, 1), (1, 1), (2, 1)]);
-    assert_eq!(Outlet::of(&second).unwrap().identity().counters.get(Counter::Takeovers), 1);
+    assert_eq!(Outlet::of(&second).unwrap().identity().counters.get(Counter::Takeovers), 2);
     assert!(!first.health().is_ready());
 }
 

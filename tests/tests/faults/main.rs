@@ -1,4 +1,4 @@
-//! Faults done to real processes, on Redis and on Kafka.
+//! Faults done to real processes, on Redis, Kafka and NATS.
 
 mod planted;
 mod processes;

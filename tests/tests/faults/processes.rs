@@ -3,7 +3,7 @@
 use std::{os::unix::process::ExitStatusExt, time::Duration};
 
 use postroad::{Admin, App};
-use postroad_testbed::{Kafka, Redis, Signal, eventually, eventually_async};
+use postroad_testbed::{Kafka, Nats, Redis, Signal, eventually, eventually_async};
 use postroad_tests::faults::{
     Actor, Checker, Stage, Violation,
     actor::{Act, Job, Role, Setup},
@@ -14,10 +14,10 @@ const SHORT_LEASE: Duration = Duration::from_secs(2);
 /// Longer than a test waits for anything, so that nothing can be put down to its running out.
 const LONG: Duration = Duration::from_secs(120);
 
-macro_rules! on_both_brokers {
+macro_rules! on_each_broker {
     ($($test:ident,)+) => {$(
         mod $test {
-            use super::{Kafka, Redis};
+            use super::{Kafka, Nats, Redis};
 
             #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
             async fn on_redis() {
@@ -29,11 +29,17 @@ macro_rules! on_both_brokers {
             async fn on_kafka() {
                 super::$test(&Kafka::shared().url()).await;
             }
+
+            #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+            async fn on_nats() {
+                let nats = Nats::start();
+                super::$test(&nats.url()).await;
+            }
         }
     )+};
 }
 
-on_both_brokers! {
+on_each_broker! {
     a_killed_replicas_work_goes_to_the_survivor,
     an_event_that_aborts_its_process_is_the_only_dead_letter,
     sigterm_finishes_a_short_handler_and_releases_a_long_one,

@@ -20,6 +20,11 @@ async fn on_kafka() {
     survives_a_round(BrokerKind::Kafka).await;
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn on_nats() {
+    survives_a_round(BrokerKind::Nats).await;
+}
+
 /// Only what follows the last eviction is owed, so each policy has a run of its own.
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn after_redis_has_evicted_its_streams() {

@@ -150,8 +150,11 @@ async fn a_refused_dead_letter_is_named_and_leaves_the_app_ready() {
     let (status, body) = get_json(app.health_address().unwrap(), "/healthz/ready").await;
     assert_eq!((status, &body["stalls"][0]["kind"]), (200, &json!("dead_letter")));
     assert!(app.health().stalls[0].detail.contains("the broker refuses dead letters"));
-    let status = postroad::Admin::new(&app.client()).service("shop").await.unwrap();
-    assert_eq!(status.stalls[0].since, app.health().stalls[0].since);
+    let (admin, since) = (postroad::Admin::new(&app.client()), app.health().stalls[0].since);
+    postroad_testbed::eventually_async("the status names it", async || {
+        admin.service("shop").await.unwrap().stalls.iter().any(|stall| stall.since == since)
+    })
+    .await;
 
     broker.refuse_dead_letters(false);
     eventually("the stall ends", || is_counted(0) && app.health().stalls.is_empty()).await;

@@ -86,8 +86,7 @@ pub(super) fn shows_a_run(progress: &Progress) -> bool {
 /// 48 bits of FNV-1a in hexadecimal. It is stored, so it must be the same in every release, and it
 /// is short because Kafka keeps progress in 4 KiB for a whole partition.
 fn short_hash(text: &str) -> SmolStr {
-    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    let hash = text.bytes().fold(0xcbf2_9ce4_8422_2325, step);
+    let hash = crate::transport::stable_hash(text.as_bytes());
     format_smolstr!("{:012x}", (hash ^ (hash >> 48)) & 0xffff_ffff_ffff)
 }
 

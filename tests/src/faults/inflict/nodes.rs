@@ -15,7 +15,7 @@ const AFTER_REDIS_FAILOVER: Duration = Duration::from_secs(2);
 /// A node that the service depends on.
 pub(super) fn busy_node(broker: &Broker, namespace: &str, service: Role, choice: usize) -> usize {
     match broker {
-        Broker::Redis(_) | Broker::Kafka(_) => 0,
+        Broker::Redis(_) | Broker::Kafka(_) | Broker::Nats(_) => 0,
         Broker::RedisCluster(cluster, _) => {
             // Most events, the outbox's events, and the registry.
             let hash_tag = ["order", "order", "transfer", namespace][choice % 4];

@@ -1,0 +1,3 @@
+//! The NATS transport on real servers.
+
+mod conformance;
