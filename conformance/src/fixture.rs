@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use futures::TryStreamExt;
 use postroad_core::{
     Error, ErrorKind, Outlet, Result,
+    broker::Connector,
     transport::{DeadLetter, DynTransport},
 };
 
@@ -103,6 +104,12 @@ impl Freezable {
     }
 }
 
+/// The hook of [`adapter`](crate::cases::adapter).
+pub trait Adapter: Fixture {
+    /// What [`transport`](Fixture::transport) gives to `Managed`.
+    fn connector(&self) -> Box<dyn Connector>;
+}
+
 /// The hook of [`refused_dead_letters`](crate::cases::refused_dead_letters).
 #[async_trait]
 pub trait RefuseDeadLetters: Fixture {
@@ -117,6 +124,8 @@ pub trait RefuseDeadLetters: Fixture {
 #[async_trait]
 pub trait Garbage: Fixture {
     /// Writes a record that does not decode, and holds `bytes`, where `service` reads `subject`.
+    ///
+    /// Under `Managed` that is a frame with no headers, in `Address::of_events` of the subject's first segment.
     async fn write_garbage(&self, namespace: &str, service: &str, subject: &str, bytes: &[u8]);
 }
 

@@ -30,7 +30,7 @@ mod rig;
 mod suite;
 
 pub use fixture::{
-    DataLoss, Disconnect, Fixture, Freezable, Garbage, IdleExpiry, Leftovers, Outage,
+    Adapter, DataLoss, Disconnect, Fixture, Freezable, Garbage, IdleExpiry, Leftovers, Outage,
     RefuseDeadLetters, Secrets, SmallHistory, Timings,
 };
 pub use guarantee::{Breach, Guarantee};

@@ -211,6 +211,14 @@ groups! { $
         remove_a_pattern_and_a_service: Operations,
         remove_a_namespace: Operations,
     }
+    adapter hooked {
+        shows_positions_in_order_under_many_writers: Delivery,
+        never_uses_a_position_again: Delivery,
+        never_uses_a_version_again: Takeover,
+        is_settled_only_below_what_is_held: History,
+        gives_released_messages_first_and_counts_deliveries: Poison,
+        keeps_to_the_capacity: BoundedMemory,
+    }
     refused_dead_letters hooked { keep_the_event: Retry, }
     garbage hooked { becomes_a_dead_letter: Retry, }
     data_loss hooked { is_counted_and_recovered_from: Recovery, }

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use parking_lot::Mutex;
 use postroad_core::{
-    Envelope, Result, Settings, SmolStr,
-    broker::{Address, Managed},
+    Envelope, Result, Settings, SmolStr, async_trait,
+    broker::{Address, Broker, Connector, Managed},
     transport::{DeadLetter, Identity, MicroserviceTransport},
 };
 
@@ -149,6 +149,19 @@ impl MemoryBroker {
         let mut state = self.state.lock();
         state.wake_all();
         state.namespaces.clear();
+    }
+}
+
+/// The bare adapter, without the faults and the prompt takeovers of a [`MemoryTransport`].
+#[async_trait]
+impl Connector for MemoryBroker {
+    fn name(&self) -> &'static str {
+        "memory"
+    }
+
+    async fn connect(&self, identity: &Identity) -> Result<Box<dyn Broker>> {
+        let (state, link) = (Arc::clone(&self.state), self.state.lock().next_number());
+        Dialler { state, link, ignores_outages: false }.connect(identity).await
     }
 }
 

@@ -6,10 +6,11 @@
 use std::time::Duration;
 
 use postroad_conformance::{
-    DataLoss, Fixture, Freezable, Outage, RefuseDeadLetters, Timings, suite,
+    Adapter, DataLoss, Fixture, Freezable, Outage, RefuseDeadLetters, Timings, suite,
 };
 use postroad_core::{
     async_trait,
+    broker::Connector,
     transport::{DynTransport, IntoTransport},
 };
 use postroad_memory::MemoryBroker;
@@ -20,7 +21,7 @@ suite! {
         ids, source, headers, raw_headers, raw_bytes, size_limit, odd_subjects,
         keys, keys_across_replicas, calls, call_errors, not_found, clock_skew, durable_calls,
         takeover, poison, rolling_deploy, rollback, stalls, operations,
-        refused_dead_letters, data_loss, outage;
+        adapter, refused_dead_letters, data_loss, outage;
 }
 
 #[derive(Default)]
@@ -39,6 +40,12 @@ impl Fixture for Memory {
     fn freezable(&self, _: &str) -> Freezable {
         let transport = self.0.transport();
         Freezable::self_crashing(transport.clone().into_transport(), move || transport.crash())
+    }
+}
+
+impl Adapter for Memory {
+    fn connector(&self) -> Box<dyn Connector> {
+        Box::new(self.0.clone())
     }
 }
 

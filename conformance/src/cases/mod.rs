@@ -12,6 +12,7 @@ mod housekeeping;
 mod ordering;
 mod routing;
 
+pub mod adapter;
 pub mod calls;
 pub mod events;
 pub mod operations;

@@ -69,6 +69,10 @@ pub enum Fault {
     DropsADeadLettersBytes,
     MisroutesAReply,
     FlattensErrors,
+    // In an adapter.
+    ShowsALaterPositionFirst,
+    SettlesPastAHeldMessage,
+    IgnoresTheCapacityInBytes,
     // Otherwise.
     HidesItsSiblings,
     IsAlwaysReady,

@@ -6,18 +6,22 @@ use std::sync::{
 };
 
 use postroad_conformance::{
-    DataLoss, Disconnect, Fixture, Freezable, Garbage, IdleExpiry, Leftovers, Outage,
+    Adapter, DataLoss, Disconnect, Fixture, Freezable, Garbage, IdleExpiry, Leftovers, Outage,
     RefuseDeadLetters, Secrets, SmallHistory,
 };
 use postroad_core::{
     Envelope, Settings, async_trait,
+    broker::Connector,
     transport::{DynTransport, Identity, MicroserviceTransport, ServiceStatus, Subscriptions},
 };
 use postroad_memory::{MemoryBroker, MemoryTransport};
 use postroad_redis::RedisTransport;
 use postroad_testbed::Redis;
 
-use crate::faulty::{Fault, Faulty, GARBAGE};
+use crate::{
+    adapter::FaultyConnector,
+    faulty::{Fault, Faulty, GARBAGE},
+};
 
 const HISTORY: u32 = 100;
 
@@ -62,6 +66,12 @@ impl Fixture for Planted {
     fn freezable(&self, _: &str) -> Freezable {
         let transport = self.broker.transport();
         Freezable::self_crashing(Arc::new(self.wrap(transport.clone())), move || transport.crash())
+    }
+}
+
+impl Adapter for Planted {
+    fn connector(&self) -> Box<dyn Connector> {
+        Box::new(FaultyConnector(self.broker.clone(), self.fault))
     }
 }
 

@@ -2,13 +2,14 @@
 //!
 //! The clock is paused, so a wait for what never comes takes no time.
 
+mod adapter;
 mod faulty;
 mod fixtures;
 
 use faulty::Fault;
 use fixtures::{OnRedis, Planted};
 use postroad_conformance::{
-    DataLoss, Disconnect, Fixture, Garbage, Guarantee, IdleExpiry, Leftovers, Outage,
+    Adapter, DataLoss, Disconnect, Fixture, Garbage, Guarantee, IdleExpiry, Leftovers, Outage,
     RefuseDeadLetters, Rig, Secrets, SmallHistory, cases, check,
 };
 
@@ -105,6 +106,12 @@ caught! {
         by secrets::stay_out_of_errors_and_health with Secrets, "the password shows";
     skipped_in_a_rollback: ForgetsStoppedPatterns
         by rollback::keeps_events_until_their_pattern_runs, "20 stranded events";
+    late_position: ShowsALaterPositionFirst
+        by adapter::shows_positions_in_order_under_many_writers with Adapter, "behind the reader";
+    early_trim: SettlesPastAHeldMessage
+        by adapter::is_settled_only_below_what_is_held with Adapter, "passed a held message";
+    unbounded_read: IgnoresTheCapacityInBytes
+        by adapter::keeps_to_the_capacity with Adapter, "12 large messages";
     hidden_stall: KeepsItsStallsToItself
         by stalls::show_in_the_status_and_leave_the_replica_ready, "[WaitingLimit]";
 }

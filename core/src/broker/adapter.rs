@@ -30,7 +30,8 @@ pub trait Connector: Send + Sync + 'static {
     async fn connect(&self, identity: &Identity) -> Result<Box<dyn Broker>>;
 }
 
-/// A connection to one namespace of a broker. Any of its futures may be dropped at a time limit.
+/// A connection to one namespace of a broker. Its methods are called at the same time as each other,
+/// and any of their futures may be dropped at a time limit. It need not reconnect by itself.
 ///
 /// An address exists as soon as it is named, and keeps its messages until [`Inspect`] removes them.
 #[async_trait]
@@ -39,6 +40,8 @@ pub trait Broker: Store + Inspect + 'static {
     ///
     /// One replica has one call under way for an address, but other replicas write to it too. A reader
     /// must never see a position before every lower one that the address will ever have.
+    ///
+    /// A call has at most 1,024 frames, and at most 1 MiB before its last one.
     async fn publish(&self, to: &Address, frames: &[Frame]) -> Result<(), PublishError>;
 
     /// Refuses a frame that [`publish`](Self::publish) could not store, so that it fails alone.
@@ -83,13 +86,14 @@ pub trait Subscription: Send + Sync {
     /// Takes messages that no reader holds, and holds them for [`SubscribeOptions::hold`].
     ///
     /// Those that were released, or whose hold has run out, come first. While there are none it may
-    /// [`Wait`] for one.
+    /// [`Wait`] for one. If the group is gone it fails, and `Managed` subscribes again.
     async fn fetch(&self, capacity: Capacity, wait: Wait) -> Result<Vec<Received>>;
 
     /// Returns once these messages are held for another [`SubscribeOptions::hold`] from now.
     async fn extend(&self, tags: &[Tag]) -> Result<()>;
 
-    /// Returns once the broker has these outcomes. One may be given twice.
+    /// Returns once the broker has these outcomes. One may be given twice, or for a message that has
+    /// been trimmed. `Done` counts whichever delivery its tag names.
     async fn settle(&self, outcomes: &[(Tag, Outcome)]) -> Result<()>;
 }
 
@@ -99,7 +103,8 @@ pub trait Inspect: Send + Sync {
     /// How many messages the address has after the position `after`.
     async fn count(&self, address: &Address, after: Position) -> Result<u64>;
 
-    /// The position of the address's latest message, or 0 if it has none.
+    /// The position of the address's latest message, or 0 if it never had one. Once it is trimmed
+    /// empty, either answer will do.
     ///
     /// It is never asked of an address on which [`delete`](Self::delete) is used.
     async fn last(&self, address: &Address) -> Result<Position>;
@@ -108,6 +113,9 @@ pub trait Inspect: Send + Sync {
     async fn group(&self, address: &Address, group: &str) -> Result<Option<GroupState>>;
 
     /// Removes the address's messages up to and including a position, settled or not.
+    ///
+    /// An address of [`Replies`](super::AddressKind::Replies) that is trimmed up to
+    /// [`LAST_POSITION`](super::LAST_POSITION) may be forgotten altogether, positions and all.
     async fn trim(&self, address: &Address, up_to: Position) -> Result<()>;
 
     /// Removes one message from an address that has no group.
@@ -215,6 +223,13 @@ pub struct SubscribeOptions {
     pub hold: Duration,
 }
 
+impl SubscribeOptions {
+    /// The options for joining `group`, which begins with the first message if it is new.
+    pub fn new(group: impl Into<String>, hold: Duration) -> Self {
+        Self { group: group.into(), after: 0, hold }
+    }
+}
+
 /// How far a group has got.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct GroupState {
@@ -237,6 +252,13 @@ pub struct History {
     pub events: u64,
     /// Default: 32 MiB. It is reckoned from the size of recent events.
     pub bytes: u64,
+}
+
+impl History {
+    /// This many events, within the default number of bytes.
+    pub fn of_events(events: u64) -> Self {
+        Self { events, ..Self::default() }
+    }
 }
 
 impl Default for History {

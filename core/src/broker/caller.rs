@@ -12,7 +12,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use smol_str::SmolStr;
 use tokio::{
-    sync::OnceCell,
+    sync::{Notify, OnceCell},
     time::{Instant, sleep, timeout_at},
 };
 
@@ -48,6 +48,8 @@ pub(super) struct Caller {
     started: OnceCell<()>,
     /// A call ended without its reply, which may still be written.
     may_get_late_replies: AtomicBool,
+    /// Rung when this caller finds that others took it for gone, and removed its address.
+    was_removed: Notify,
 }
 
 impl Caller {
@@ -59,6 +61,7 @@ impl Caller {
             served: Mutex::default(),
             started: OnceCell::new(),
             may_get_late_replies: AtomicBool::new(false),
+            was_removed: Notify::new(),
         })
     }
 
@@ -152,11 +155,12 @@ impl Caller {
     async fn read_replies(self: Arc<Self>) {
         let monitor = &self.replica.monitor;
         loop {
-            // Positions begin again after a loss of data.
+            // Positions begin again after a loss of data, and may do so after a removal.
             let epoch = monitor.directory().epoch.clone();
             tokio::select! {
                 biased;
                 () = monitor.data_lost(&epoch) => {}
+                () = self.was_removed.notified() => {}
                 () = self.read_from_the_start() => {}
             }
         }
@@ -213,7 +217,11 @@ impl Caller {
             *stored = until;
             Ok(())
         };
-        Document::new(format!("{CALLERS}{}", self.id)).update(connection, renew).await
+        let mut entry = Document::load(connection, format!("{CALLERS}{}", self.id)).await?;
+        if entry.version().is_none() && self.started.initialized() {
+            self.was_removed.notify_one();
+        }
+        entry.update(connection, renew).await
     }
 }
 

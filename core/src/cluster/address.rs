@@ -38,6 +38,11 @@ impl Address {
         Self { kind, name: smol_str::format_smolstr!("{name}") }
     }
 
+    /// Where the events with this first segment and no key are.
+    pub fn of_events(first_segment: &str) -> Self {
+        super::Stream { topic: super::Topic::Segment(first_segment.into()), shard: None }.address()
+    }
+
     /// Where the dead letters of `service` are.
     pub fn of_dead_letters(service: &str) -> Self {
         Self::new(AddressKind::DeadLetters, format_args!("dead.{}", Self::word(service)))

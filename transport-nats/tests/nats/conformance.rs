@@ -3,11 +3,12 @@
 use async_nats::jetstream::{self, stream::Stream};
 use futures::TryStreamExt;
 use postroad_conformance::{
-    DataLoss, Disconnect, Fixture, Garbage, IdleExpiry, Leftovers, Outage, RefuseDeadLetters,
-    Secrets, SmallHistory, suite,
+    Adapter, DataLoss, Disconnect, Fixture, Garbage, IdleExpiry, Leftovers, Outage,
+    RefuseDeadLetters, Secrets, SmallHistory, suite,
 };
 use postroad_core::{
     async_trait,
+    broker::Connector,
     transport::{DynTransport, IntoTransport},
 };
 use postroad_nats::NatsTransport;
@@ -19,7 +20,7 @@ suite! {
         ids, source, headers, raw_headers, raw_bytes, size_limit, odd_subjects,
         keys, keys_across_replicas, calls, call_errors, not_found, clock_skew, durable_calls,
         takeover, fencing, poison, rolling_deploy, rollback, stalls, operations,
-        refused_dead_letters, garbage, data_loss, outage, reconnect, leftovers, idle_expiry, secrets;
+        adapter, refused_dead_letters, garbage, data_loss, outage, reconnect, leftovers, idle_expiry, secrets;
     Server::start(&format!("?history_events={HISTORY}")) => trimming;
 }
 
@@ -74,6 +75,12 @@ impl Fixture for Server {
     fn transport(&self, _: &str) -> DynTransport {
         let url = format!("nats://{}{}", self.proxy.address(), self.options);
         NatsTransport::new(&url).unwrap().into_transport()
+    }
+}
+
+impl Adapter for Server {
+    fn connector(&self) -> Box<dyn Connector> {
+        Box::new(NatsTransport::new(&self.nats.url()).unwrap())
     }
 }
 
