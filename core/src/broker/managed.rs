@@ -11,7 +11,9 @@ use std::{
 
 use async_trait::async_trait;
 
-use super::{Connector, Frame, caller::Caller, listener, replica::Replica, status};
+use super::{
+    Connector, Frame, caller::Caller, listener, publisher::publish_failed, replica::Replica, status,
+};
 use crate::{
     Envelope, Error, ErrorKind, Pattern, Result,
     cluster::{Destination, ServiceRecord, Stream, Topic},
@@ -71,10 +73,9 @@ impl Managed {
         Err(Error::new(ErrorKind::Unavailable, problem))
     }
 
-    async fn publish(&self, topic: Topic, event: Envelope) -> Result<()> {
-        let to = Destination::Events(Stream::of(topic, &event));
-        let replica = self.replica().map_err(super::publisher::publish_failed)?;
-        replica.publisher.publish(&to, Frame::event(event)).await
+    async fn publish(&self, to: Stream, event: Frame) -> Result<()> {
+        let replica = self.replica().map_err(publish_failed)?;
+        replica.publisher.publish(&Destination::Events(to), event).await
     }
 }
 
@@ -109,7 +110,7 @@ impl MicroserviceTransport for Managed {
     }
 
     async fn send(&self, request: Envelope) -> Reply {
-        self.replica().map_err(super::publisher::publish_failed)?;
+        self.replica().map_err(publish_failed)?;
         match self.started.get() {
             Some((_, caller)) => caller.call(request).await,
             None => Err(Error::new(ErrorKind::Unavailable, "the transport has not been started")),
@@ -117,7 +118,7 @@ impl MicroserviceTransport for Managed {
     }
 
     async fn emit(&self, event: Envelope) -> Result<()> {
-        self.publish(Topic::of(&event), event).await
+        self.publish(Stream::of(Topic::of(&event), &event), Frame::event(event)).await
     }
 
     async fn destroy(&self) -> Result<()> {
@@ -159,7 +160,8 @@ impl MicroserviceTransport for Managed {
 
     async fn hand_over(&self, pattern: &Pattern, event: Envelope) -> Result<()> {
         let service = self.replica()?.identity().service.clone();
-        self.publish(Topic::HandOver(service, pattern.clone()), event).await
+        let stream = Stream::of(Topic::HandOver(service, pattern.clone()), &event);
+        self.publish(stream, Frame::event(event)).await
     }
 
     fn operations(&self) -> Option<&dyn Operations> {

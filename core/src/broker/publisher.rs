@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::{
-    sync::oneshot,
+    sync::oneshot::{self, error::TryRecvError},
     time::{sleep, timeout},
 };
 
@@ -83,8 +83,14 @@ impl Publisher {
         to: &Destination,
         frame: Frame,
     ) -> Result<()> {
-        let (sender, confirmation) = oneshot::channel();
+        let (sender, mut confirmation) = oneshot::channel();
         self.enqueue(to, Write { frame, sender })?;
+        // A broker within the process has answered already, and a timer would cost as much as the write.
+        match confirmation.try_recv() {
+            Ok(outcome) => return outcome,
+            Err(TryRecvError::Closed) => return Err(closed()),
+            Err(TryRecvError::Empty) => {}
+        }
         match timeout(limit, confirmation).await {
             Ok(Ok(outcome)) => outcome,
             Ok(Err(_)) => Err(closed()),
