@@ -1,6 +1,6 @@
 //! The names of topics and groups.
 
-use postroad_core::{Pattern, SmolStr, Subject};
+use postroad_core::{Pattern, SmolStr, Subject, transport::stable_hash};
 
 /// What a topic is for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -183,13 +183,7 @@ fn spell(text: &str, longest: usize, punctuation: &str) -> String {
     }
     let stem: String =
         text.chars().take(48).map(|c| if is_plain(c) || c == '_' { c } else { '-' }).collect();
-    format!("{stem}--{:016x}", stable_hash(text))
-}
-
-/// 64-bit FNV-1a, which every version and language computes alike.
-pub(crate) fn stable_hash(text: &str) -> u64 {
-    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
-    text.bytes().fold(0xcbf2_9ce4_8422_2325, step)
+    format!("{stem}--{:016x}", stable_hash(text.as_bytes()))
 }
 
 #[cfg(test)]
@@ -205,7 +199,7 @@ mod tests {
     fn plain_names_stay_readable() {
         assert_eq!(call("shop", "order.create", None), "shop.call.order.create");
         assert_eq!(call("shop", "ping", Some("mail-2")), "shop.call-to.mail-2.ping");
-        assert_eq!(stable_hash("a"), 0xaf63_dc4c_8601_ec8c);
+        assert_eq!(stable_hash(b"a"), 0xaf63_dc4c_8601_ec8c);
     }
 
     #[test]

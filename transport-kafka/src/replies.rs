@@ -10,7 +10,7 @@ use std::{
 
 use postroad_core::{
     Envelope, Error, ErrorKind, Result,
-    transport::{PendingCalls, Reply, Vital},
+    transport::{PendingCalls, Reply, Vital, stable_hash},
 };
 use rdkafka::{Message, Offset, consumer::Consumer as _};
 use tokio::sync::watch;
@@ -19,7 +19,7 @@ use crate::{
     broker::Broker,
     client::{ends_reader, failed_to, partition_list, unavailable},
     directory::Directory,
-    names::{Place, stable_hash},
+    names::Place,
     reader_health::ReaderHealth,
     record::ReplyAddress,
 };
@@ -126,7 +126,8 @@ impl Replies {
         let reader = Arc::new(broker.reader(settings)?);
         let listing = broker.ensure(&[Place::Replies(broker.identity.service.clone())])?;
         let Some((topic, partitions)) = listing.into_iter().next() else { return Ok(()) };
-        let partition = (stable_hash(&broker.identity.replica) % partitions as u64) as i32;
+        let partition =
+            (stable_hash(broker.identity.replica.as_bytes()) % partitions as u64) as i32;
         let read = broker.format.reply_partitions(partition, partitions);
         let ids: Vec<_> = read.clone().map(|partition| (topic.clone(), partition)).collect();
         let logs = broker.bounds(&ids)?;

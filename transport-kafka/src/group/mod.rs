@@ -14,7 +14,10 @@ mod tracker_tests;
 
 use std::{cell::Cell, collections::BTreeMap, sync::Arc, time::Instant};
 
-use postroad_core::{ErrorKind, Result, SmolStr, transport::Feed};
+use postroad_core::{
+    ErrorKind, Result, SmolStr,
+    transport::{Feed, stable_hash},
+};
 use tokio::sync::{oneshot, watch};
 
 pub(crate) use commit_state::CommitState;
@@ -22,13 +25,8 @@ pub(crate) use commits::read_commits;
 use member::Session;
 
 use crate::{
-    broker::Broker,
-    client::PartitionId,
-    format::Format,
-    names::{Place, stable_hash},
-    record::Content,
-    registry::Registry,
-    threads::ThreadWaker,
+    broker::Broker, client::PartitionId, format::Format, names::Place, record::Content,
+    registry::Registry, threads::ThreadWaker,
 };
 
 /// A topic that a group reads.
@@ -205,5 +203,6 @@ fn anchor_of((topic, partition): &PartitionId, anchors: i32) -> i32 {
         !(2..=*stride).any(|n| stride.is_multiple_of(n) && anchors.is_multiple_of(n))
     };
     let stride = ((anchors * 2).div_ceil(5)..).find(visits_all).unwrap_or(1);
-    ((stable_hash(topic) % anchors + u64::from(partition.unsigned_abs()) * stride) % anchors) as i32
+    ((stable_hash(topic.as_bytes()) % anchors + u64::from(partition.unsigned_abs()) * stride)
+        % anchors) as i32
 }

@@ -5,14 +5,14 @@ use std::ops::Range;
 use bytes::Bytes;
 use postroad_core::{
     Envelope, MessageId, Result, SmolStr, Subject,
-    transport::{DeadLetter, HeaderFormat, Reply},
+    transport::{DeadLetter, HeaderFormat, Reply, stable_hash},
 };
 use rdkafka::{Message, message::BorrowedMessage};
 
 use crate::{
     external::{self, Externals},
     format::Format,
-    names::{Names, Place, stable_hash},
+    names::{Names, Place},
     record::{Call, Content, Incoming, Record, ReplyAddress, headers, key_and_payload, position},
 };
 
@@ -121,7 +121,7 @@ impl Format for NativeFormat {
     /// replay that fails gets a new key, so deleting the letter that was replayed does not delete it.
     fn dead_letter(&self, origin: &str, letter: &DeadLetter) -> Record {
         let handler = letter.handler.as_deref().unwrap_or_default();
-        let hash = stable_hash(&format!("{} {handler}", letter.envelope.id));
+        let hash = stable_hash(format!("{} {handler}", letter.envelope.id).as_bytes());
         let body = letter.envelope.body().clone();
         let mut record = Record::entry(format!("{origin}:{hash:016x}"), Some(body));
         HeaderFormat::write_key_and_null(&letter.envelope, |name, value| record.put(name, value));
