@@ -2,15 +2,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use async_nats::{
-    HeaderMap, StatusCode, Subject,
-    jetstream::{
-        consumer::{AckPolicy, DeliverPolicy, Info, pull},
-        publish::PublishAck,
-        response::Response,
-    },
-};
-use futures::StreamExt;
+use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, Info, pull};
 use parking_lot::Mutex;
 use postroad_core::{
     Bytes, Error, ErrorKind, Result, async_trait,
@@ -24,8 +16,9 @@ use tokio::time::Instant;
 use crate::{
     failed,
     group::Group,
+    publish::publish,
     pull::pull,
-    streams::{STORE, Streams},
+    streams::{STORE, Streams, until_answered},
 };
 
 /// Enough for Postroad's own headers, and again for those that a dead letter adds.
@@ -65,8 +58,8 @@ impl NatsBroker {
             ..Default::default()
         };
         let stream = self.streams.name_for(address);
-        let consumer = self.streams.jetstream.create_consumer_on_stream(config, stream).await;
-        Ok(consumer.map_err(failed)?.cached_info().clone())
+        let create = || self.streams.jetstream.create_consumer_on_stream(config.clone(), &stream);
+        Ok(until_answered(create).await.map_err(failed)?.cached_info().clone())
     }
 
     fn take_cursor(&self, address: &Address, after: Position) -> Option<Cursor> {
@@ -79,43 +72,7 @@ impl NatsBroker {
 #[async_trait]
 impl Broker for NatsBroker {
     async fn publish(&self, to: &Address, frames: &[Frame]) -> Result<(), PublishError> {
-        let client = &self.streams.client;
-        let (subject, inbox) =
-            (Subject::from(self.streams.subject_of(to)), Subject::from(client.new_inbox()));
-        let answers = client.subscribe(inbox.clone()).await;
-        let mut answers = answers.map_err(|error| PublishError::NotSent(failed(error)))?;
-        for frame in frames {
-            let mut headers = HeaderMap::new();
-            let body = frame.encode(|name, value| headers.insert(name, value));
-            let sent = client.publish_with_reply_and_headers(
-                subject.clone(),
-                inbox.clone(),
-                headers,
-                body,
-            );
-            sent.await.map_err(failed)?;
-        }
-        // Of each frame the server says that it is stored, that it is refused, or that no stream is there.
-        let (mut stored, mut unheard) = (0, 0);
-        for _ in frames {
-            let answer = answers.next().await.ok_or_else(|| failed("the connection was lost"))?;
-            if answer.status == Some(StatusCode::NO_RESPONDERS) {
-                unheard += 1;
-                continue;
-            }
-            match serde_json::from_slice::<Response<PublishAck>>(&answer.payload).map_err(failed)? {
-                Response::Ok(_) => stored += 1,
-                Response::Err { error } => return Err(PublishError::Refused(failed(error))),
-            }
-        }
-        let no_stream =
-            || failed(format!("the stream {} does not answer", self.streams.name_for(to)));
-        match (stored, unheard) {
-            (_, 0) => Ok(()),
-            (0, _) => Err(PublishError::NotSent(no_stream())),
-            // Those that are stored need not be the first, so sending all again could reorder a key.
-            _ => Err(PublishError::Refused(no_stream())),
-        }
+        publish(&self.streams, to, frames).await
     }
 
     fn check(&self, to: &Address, frame: &Frame) -> Result<()> {

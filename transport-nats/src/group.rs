@@ -19,7 +19,7 @@ use serde_json::json;
 use crate::{
     failed,
     pull::pull,
-    streams::{Streams, consumer_name},
+    streams::{Streams, consumer_name, until_answered},
 };
 
 /// A pull cannot be called off without losing what is on its way, so a stop waits for it.
@@ -60,7 +60,9 @@ impl Group {
 
     pub async fn info(&self) -> Result<Option<Info>> {
         let subject = format!("CONSUMER.INFO.{}.{}", self.stream, self.consumer);
-        match self.streams.jetstream.request(subject, &json!({})).await.map_err(failed)? {
+        let nothing = json!({});
+        let ask = || self.streams.jetstream.request(subject.clone(), &nothing);
+        match until_answered(ask).await.map_err(failed)? {
             Response::Ok(info) => Ok(Some(info)),
             Response::Err { error } if error.error_code() == ErrorCode::CONSUMER_NOT_FOUND => {
                 Ok(None)

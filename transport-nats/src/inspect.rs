@@ -16,7 +16,8 @@ impl Inspect for NatsBroker {
         let cursor = self.open_cursor(address, after).await?;
         let deleted =
             self.streams.jetstream.delete_consumer_from_stream(cursor.name, cursor.stream_name);
-        deleted.await.map_err(failed)?;
+        // If this fails, the server deletes it a little later.
+        let _ = tokio::time::timeout(streams::FIRST_PATIENCE, deleted).await;
         Ok(cursor.num_pending)
     }
 

@@ -5,6 +5,7 @@
 mod broker;
 mod group;
 mod inspect;
+mod publish;
 mod pull;
 mod store;
 mod streams;

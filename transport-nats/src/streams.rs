@@ -19,14 +19,18 @@ use postroad_core::{
 
 use crate::failed;
 
+pub(crate) const FIRST_PATIENCE: Duration = Duration::from_millis(300);
+
 pub(crate) const STORE: &str = "store";
-pub(crate) const ALL: [&str; 4] = ["events", "calls", "dead", STORE];
+const EVENTS: &str = "events";
+pub(crate) const ALL: [&str; 4] = [EVENTS, "calls", "dead", STORE];
 
 /// Each address is a subject in one of the streams, and each key of the store a subject in the last.
 #[derive(Clone)]
 pub(crate) struct Streams {
     pub client: Client,
     pub jetstream: jetstream::Context,
+    pub is_cluster: bool,
     namespace: String,
 }
 
@@ -35,7 +39,8 @@ impl Streams {
         // `Managed` has its own, shorter limits.
         let builder = jetstream::ContextBuilder::new().timeout(Duration::from_secs(24 * 3600));
         let namespace = in_name(&Address::word(namespace).to_string());
-        Self { jetstream: builder.build(client.clone()), client, namespace }
+        let is_cluster = client.server_info().cluster.is_some();
+        Self { jetstream: builder.build(client.clone()), client, is_cluster, namespace }
     }
 
     pub fn name(&self, stream: &str) -> String {
@@ -73,13 +78,7 @@ impl Streams {
 
     /// Streams that exist stay as they are, so an operator may create or tune them.
     pub async fn create_missing(&self, replicas: Option<usize>) -> Result<()> {
-        let mut missing = Vec::new();
-        for stream in ALL {
-            if !self.exists(stream).await? {
-                missing.push(stream);
-            }
-        }
-        if missing.is_empty() {
+        if self.missing().await?.is_empty() {
             return Ok(());
         }
         // NATS 2.9 damages a stream that two clients create at once. So a creator first asks whether
@@ -101,6 +100,13 @@ impl Streams {
                 tokio::time::sleep(Duration::from_millis(fastrand::u64(..20))).await;
                 return Err(failed("another replica is creating the namespace's streams"));
             }
+            // Another may have finished meanwhile.
+            let missing = self.missing().await?;
+            if missing.contains(&EVENTS) && !missing.contains(&STORE) {
+                // Positions begin again, so the stored ones would skip new events. With the records
+                // gone too, running replicas report a loss of data and start afresh.
+                self.handle(self.name(STORE)).await?.purge().await.map_err(failed)?;
+            }
             for stream in missing {
                 self.create(stream, replicas).await?;
             }
@@ -110,6 +116,18 @@ impl Streams {
             outcome = answer => outcome,
             outcome = create => outcome,
         }
+    }
+
+    /// In the order of their creation. It looks in the opposite order, so that streams which are
+    /// being created never look like a store whose events were deleted.
+    async fn missing(&self) -> Result<Vec<&'static str>> {
+        let mut missing = Vec::new();
+        for stream in ALL.into_iter().rev() {
+            if !self.exists(stream).await? {
+                missing.insert(0, stream);
+            }
+        }
+        Ok(missing)
     }
 
     async fn exists(&self, stream: &str) -> Result<bool> {
@@ -150,11 +168,25 @@ impl Streams {
     }
 }
 
+/// Repeats a request that is safe to repeat, until it gets an answer.
+///
+/// A cluster gives none during an election, or when it has chosen a node that is down. Each try
+/// waits longer than the last, in case it is the link that is slow.
+pub(crate) async fn until_answered<F: Future>(request: impl Fn() -> F) -> F::Output {
+    let mut patience = FIRST_PATIENCE;
+    loop {
+        match tokio::time::timeout(patience, request()).await {
+            Ok(answer) => return answer,
+            Err(_) => patience += FIRST_PATIENCE / 2,
+        }
+    }
+}
+
 fn stream_of(address: &Address) -> &'static str {
     match address.kind() {
         AddressKind::Requests | AddressKind::Replies => "calls",
         AddressKind::DeadLetters => "dead",
-        _ => "events",
+        _ => EVENTS,
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    num::NonZeroUsize,
     path::PathBuf,
     sync::{
         Arc,
@@ -51,7 +52,9 @@ impl NatsTransport {
             match name.as_str() {
                 "tls" => needs_tls = parse(name, value, "true or false")?,
                 "ca_file" => ca_file = Some(value.into()),
-                "replicas" => replicas = Some(parse(name, value, "a number")?),
+                "replicas" => {
+                    replicas = Some(parse::<NonZeroUsize>(name, value, "a number above 0")?.get())
+                }
                 "history_events" => history.events = parse(name, value, "a number")?,
                 "history_bytes" => history.bytes = parse(name, value, "a number")?,
                 // The name may be the end of a password with a bare `?`, so it stays out of the error.

@@ -134,7 +134,8 @@ pub trait Inspect: Send + Sync {
 pub enum PublishError {
     /// None of the frames is stored. All are sent again.
     NotSent(Error),
-    /// The first few frames may be stored, or all or none. Events are sent again, and requests are not.
+    /// Some frames may be stored, but none without the earlier ones of its [key](Frame::key). Events are
+    /// sent again, and requests are not.
     Unconfirmed(Error),
     /// The broker has refused at least one frame. None is sent again.
     Refused(Error),

@@ -72,6 +72,14 @@ impl Frame {
         }
     }
 
+    /// The key of an event that is being published. Frames with one key must be stored in order.
+    pub fn key(&self) -> Option<&[u8]> {
+        match &self.0 {
+            Content::Event(event) => event.key.as_deref(),
+            _ => None,
+        }
+    }
+
     /// About how many bytes it has, without encoding it.
     pub fn size(&self) -> usize {
         match &self.0 {

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    cluster::{Address, Destination},
+    cluster::{Address, Destination, Stream},
     transport::Room,
 };
 
@@ -137,7 +137,7 @@ impl Publisher {
 
     async fn write_queue(self: Arc<Self>, to: Destination, address: Address) {
         let (mut failures, mut is_first) = (0_u32, true);
-        while let Some(batch) = self.next_batch(&to) {
+        while let Some(mut batch) = self.next_batch(&to) {
             // The first batch is written on its sender's thread, which others must not keep.
             if !std::mem::take(&mut is_first) {
                 tokio::task::yield_now().await;
@@ -153,7 +153,13 @@ impl Publisher {
                     failures = 0;
                     batch.answer(Ok(()));
                 }
-                Err(PublishError::Refused(error)) => batch.answer(Err(publish_failed(error))),
+                Err(PublishError::Refused(error)) => {
+                    if matches!(to, Destination::Events(Stream { shard: Some(_), .. })) {
+                        // Later events of their keys must not pass those that failed.
+                        batch.senders.extend(self.take_waiting(&to));
+                    }
+                    batch.answer(Err(publish_failed(error)));
+                }
                 // A call must not run twice.
                 Err(PublishError::Unconfirmed(error))
                     if matches!(to, Destination::Requests(..)) =>
@@ -210,6 +216,12 @@ impl Publisher {
         let (broker, limit) = (self.connection.broker(), self.connection.transfer_limit());
         let written = timeout(limit, broker.publish(address, frames)).await;
         written.unwrap_or_else(|_| Err(no_answer(limit).into()))
+    }
+
+    fn take_waiting(&self, to: &Destination) -> Vec<oneshot::Sender<Result<()>>> {
+        let mut queues = self.queues.lock();
+        let writes = queues.get_mut(to).map(|queue| std::mem::take(&mut queue.writes));
+        writes.into_iter().flatten().map(|write| write.sender).collect()
     }
 
     fn put_back(&self, to: &Destination, batch: Batch, failure: Error) {

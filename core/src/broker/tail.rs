@@ -16,6 +16,7 @@ use super::{
 use crate::{
     Envelope, Error, Pattern, PatternSet, Result,
     cluster::{Directory, Position, Stream, Topic},
+    transport::persist,
 };
 
 type Events = BoxStream<'static, Result<Envelope>>;
@@ -76,7 +77,9 @@ impl Tail {
                     return Ok(None);
                 }
                 let mut events = Vec::new();
-                for stored in connection.read(&address, cursor, LARGEST_READ, closed).await? {
+                let read = || connection.read(&address, cursor, LARGEST_READ, closed);
+                let read = closed.run_until_cancelled(persist("watch events", read)).await;
+                for stored in read.unwrap_or_default() {
                     cursor = stored.position;
                     let event = stored.frame.to_envelope(|| id_at(&address, cursor));
                     if !matcher.matching(&event.subject).is_empty() {
