@@ -43,6 +43,8 @@ pub mod fencing {
         let (frozen, freezer) = rig.start_freezable(WORKER, router, rig.short_lease()).await;
         frozen.emit(EVENT, 0..5).await;
         rig.until_started(&journal, 1).await;
+        // The others may come in a later read, if the transport reads ahead at all.
+        rig.quiet().await;
         freezer.freeze().await;
         let other = rig.start(WORKER, on_event(journal.succeed("other")), rig.short_lease()).await;
         rig.until_handled(&journal, 0..5).await;
