@@ -16,17 +16,17 @@ async fn start(seen: &Seen) -> ([Nats; 3], App) {
         app("probe", &url).start().await.is_ok()
     })
     .await;
-    // One election after another can take longer than an emit waits by default.
-    let worker = app("worker", &url).publish_timeout(LIMIT).routes(seen.routes());
-    (nodes, worker.start().await.unwrap())
+    (nodes, app("worker", &url).routes(seen.routes()).start().await.unwrap())
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_key_keeps_its_order_while_the_leader_changes() {
     const BATCH: u32 = 500;
     let seen = Seen::default();
-    let (nodes, worker) = start(&seen).await;
-    let (client, jetstream) = (worker.client(), jetstream(&nodes[0]).await);
+    let (nodes, _worker) = start(&seen).await;
+    // One election after another can take longer than an emit waits by default.
+    let sender = app("sender", &nodes[0].url()).publish_timeout(LIMIT).start().await.unwrap();
+    let (client, jetstream) = (sender.client(), jetstream(&nodes[0]).await);
     let (step_down, nothing) = (format!("STREAM.LEADER.STEPDOWN.{EVENTS_STREAM}"), json!({}));
     let leader = async || {
         let stream = jetstream.get_stream(EVENTS_STREAM).await.ok()?;
