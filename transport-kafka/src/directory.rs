@@ -8,13 +8,13 @@ use std::{
 use bytes::Bytes;
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use postroad_core::{Error, ErrorKind, Result, SmolStr, Subject};
+use postroad_core::{Error, ErrorKind, Result, SmolStr, Subject, broker::Address};
 
 use crate::{
     broker::{Broker, RESPONDER_RETURNS},
     names::Place,
     record::Record,
-    store::{Store, text_of, word},
+    store::Store,
     table::Table,
 };
 
@@ -116,8 +116,8 @@ impl Directory {
     }
 
     fn services_of(&self, subject: &Subject) -> Vec<SmolStr> {
-        let prefix = format!("{PREFIX}{}.", word(subject));
-        self.store.view().keys_after(&prefix).map(|service| text_of(service).into()).collect()
+        let prefix = format!("{PREFIX}{}.", Address::word(subject));
+        self.store.view().keys_after(&prefix).map(Address::text_of).collect()
     }
 
     /// Reads all that was written before `time`.
@@ -165,7 +165,9 @@ impl Directory {
                 places.push(Place::RequestOwners);
                 self.broker.unblock(move |broker| broker.ensure(&places)).await?;
             }
-            let key = |subject: &Subject| format!("{PREFIX}{}.{}", word(subject), word(service));
+            let key = |subject: &Subject| {
+                format!("{PREFIX}{}.{}", Address::word(subject), Address::word(service))
+            };
             let entries = missing.iter().map(|own| Record::entry(key(own), Some(VALUE))).collect();
             self.store.write(entries).await?;
             self.store.catch_up().await?;
@@ -176,7 +178,7 @@ impl Directory {
     /// Forgets all that `service` has answered.
     pub async fn remove(&self, service: &str) -> Result<()> {
         self.store.catch_up().await?;
-        let suffix = format!(".{}", word(service));
+        let suffix = format!(".{}", Address::word(service));
         let removals = {
             let store = self.store.view();
             let own = store.keys_after(PREFIX).filter(|rest| rest.ends_with(&suffix));

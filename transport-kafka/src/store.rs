@@ -1,16 +1,13 @@
 //! The keys and values that all services of a namespace share, on one compacted topic.
 
-use std::{borrow::Cow, collections::BTreeMap, fmt::Display, ops::Bound};
+use std::{collections::BTreeMap, ops::Bound};
 
 use bytes::Bytes;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use rdkafka::{Message, message::BorrowedMessage};
 
 use crate::table::View;
 
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
-
-/// The latest value of each key. A key is [words](word) joined by dots.
+/// The latest value of each key. A key is [words](postroad_core::broker::Address::word) joined by dots.
 #[derive(Default)]
 pub(crate) struct Store(BTreeMap<String, Bytes>);
 
@@ -30,14 +27,4 @@ impl View for Store {
             None => self.0.remove(key),
         };
     }
-}
-
-/// Spells any text as one word of a key.
-pub(crate) fn word(text: &str) -> impl Display {
-    utf8_percent_encode(text, ESCAPED)
-}
-
-/// The text that a [`word`] spells.
-pub(crate) fn text_of(word: &str) -> Cow<'_, str> {
-    percent_decode_str(word).decode_utf8_lossy()
 }

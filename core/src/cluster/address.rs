@@ -62,15 +62,15 @@ impl Address {
     pub fn word(text: &str) -> impl fmt::Display {
         utf8_percent_encode(text, ESCAPED)
     }
+
+    /// The text that a [`word`](Self::word) spells.
+    pub fn text_of(word: &str) -> SmolStr {
+        percent_decode_str(word).decode_utf8_lossy().into()
+    }
 }
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name)
     }
-}
-
-/// The text that [`Address::word`] spelled as `word`.
-pub(super) fn text_of(word: &str) -> SmolStr {
-    percent_decode_str(word).decode_utf8_lossy().into()
 }

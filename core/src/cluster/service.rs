@@ -6,7 +6,7 @@ use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use super::{Address, Document, Position, Store, Stream, address::text_of};
+use super::{Address, Document, Position, Store, Stream};
 use crate::{Pattern, Result, Subject, transport::Subscriptions};
 
 const PREFIX: &str = "service.";
@@ -57,7 +57,7 @@ impl ServiceRecord {
     /// The names of all services that have listened.
     pub async fn names(store: &dyn Store) -> Result<Vec<SmolStr>> {
         let keys = store.keys(PREFIX).await?;
-        Ok(keys.iter().filter_map(|key| key.strip_prefix(PREFIX)).map(text_of).collect())
+        Ok(keys.iter().filter_map(|key| key.strip_prefix(PREFIX)).map(Address::text_of).collect())
     }
 
     /// Every service that has listened, by name.

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smol_str::SmolStr;
 
-use super::{Address, AddressKind, Routes, address::text_of, assignment::shard_of};
+use super::{Address, AddressKind, Routes, assignment::shard_of};
 use crate::{Envelope, Pattern, Subject};
 
 /// Events that are routed alike. Those with one key keep their order within a topic.
@@ -33,11 +33,12 @@ impl Topic {
     /// Reads what `Display` wrote, if this release knows its kind.
     fn parse(name: &str) -> Option<Self> {
         match name.split('.').collect::<Vec<_>>()[..] {
-            ["events", segment] => Some(Self::Segment(text_of(segment))),
-            ["inbox", service] => Some(Self::Inbox(text_of(service))),
-            ["handover", service, pattern] => {
-                Some(Self::HandOver(text_of(service), text_of(pattern).parse().ok()?))
-            }
+            ["events", segment] => Some(Self::Segment(Address::text_of(segment))),
+            ["inbox", service] => Some(Self::Inbox(Address::text_of(service))),
+            ["handover", service, pattern] => Some(Self::HandOver(
+                Address::text_of(service),
+                Address::text_of(pattern).parse().ok()?,
+            )),
             _ => None,
         }
     }
